@@ -1,0 +1,88 @@
+"""The error rules, written once: raise on concrete arrays, give NaN under a transform."""
+
+import contextvars
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import checkify
+from jaxtyping import Array, Bool
+
+_reports: contextvars.ContextVar[list[tuple[str, Array]]] = contextvars.ContextVar("reports")
+
+
+class _Verdict(eqx.Module):
+    """Which check failed first, counted from one, and in which batch member."""
+
+    failure: Array
+    checks: tuple[tuple[str, tuple[int, ...]], ...] = eqx.field(static=True)
+
+
+def is_traced(*trees: Any) -> bool:
+    """Return whether any leaf belongs to a JAX transform."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def report(bad: Bool[Array, "*batch"], message: str) -> Bool[Array, "*batch"]:
+    """Record `message` for the bad batch members, and return `bad` for `poison`.
+
+    Call it from a `checked` function, outside any loop, branch or inner transform.
+    """
+    _reports.get().append((message, bad))
+    return bad
+
+
+def poison(value: Array, bad: Bool[Array, "*batch"], core_ndim: int = 0) -> Array:
+    """Turn the bad batch members into NaN. Multiplying makes their gradients NaN too."""
+    factor = jnp.where(bad, jnp.nan, 1).astype(value.dtype)
+    factor = factor.reshape(factor.shape + (1,) * core_ndim)
+    return jnp.multiply(*jnp.broadcast_arrays(value, factor))
+
+
+def checked(function: Callable[..., Any], static: tuple[str, ...] = ()) -> Callable[..., Any]:
+    """Jit `function` and act on what it reports. `static` names its static keyword arguments."""
+
+    @functools.partial(jax.jit, static_argnames=static)
+    @functools.wraps(function)
+    def compiled(*args: Any, **kwargs: Any) -> tuple[Any, _Verdict]:
+        reports: list[tuple[str, Array]] = []
+        token = _reports.set(reports)
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            _reports.reset(token)
+        return result, _verdict(reports)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result, verdict = compiled(*args, **kwargs)
+        if verdict.checks and not is_traced(result, verdict):
+            _raise_failure(verdict)
+        return result
+
+    return call
+
+
+def _verdict(reports: list[tuple[str, Array]]) -> _Verdict:
+    failure = jnp.zeros(2, jnp.int32)
+    for number, (message, bad) in reversed(list(enumerate(reports, start=1))):
+        if bad.size:
+            members = np.int32(bad.size)
+            position = jax.lax.iota(jnp.int32, bad.size).reshape(bad.shape)
+            first = jnp.min(jnp.where(bad, position, members))
+            failure = jnp.where(first < members, jnp.stack([jnp.int32(number), first]), failure)
+    for number, (message, _) in enumerate(reports, start=1):
+        checkify.debug_check(failure[0] != number, message)
+    return _Verdict(failure, tuple((message, bad.shape) for message, bad in reports))
+
+
+def _raise_failure(verdict: _Verdict) -> None:
+    number, member = np.asarray(verdict.failure)
+    if number:
+        message, shape = verdict.checks[number - 1]
+        position = [int(index) for index in np.unravel_index(member, shape)]
+        raise ValueError(f"{message} First seen in batch member {position}." if shape else message)

@@ -1,0 +1,1 @@
+"""Conditioning, densities and imputation: each formula once, for every form of covariance."""

@@ -1,0 +1,140 @@
+"""The Gaussian itself, and the checks on its arguments that every function shares."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcond.covariance import Cholesky, Covariance, Dense, Precision
+from jaxcond.covariance.base import Structure, all_finite
+from jaxcond.covariance.dense import Square, invert
+from jaxcond.errors import checked, report
+from jaxcond.inputs import as_floats
+
+
+class Gaussian(eqx.Module):
+    """A multivariate Gaussian, or a batch of them.
+
+    Args:
+        mean: Shape (..., D), or one number for every coordinate.
+        cov: An array (..., D, D), or a `Cholesky`, `Precision` or `LowRank`. It may be singular.
+            Batch axes broadcast, and a covariance that a batch shares is factored once.
+
+    Attributes:
+        mean: The mean, with the whole batch shape.
+        structure: The covariance, in the form that it was given.
+    """
+
+    mean: Float[Array, "*batch d"]
+    structure: Covariance
+
+    def __init__(self, mean: Any, cov: Any) -> None:
+        self.structure = cov if isinstance(cov, Covariance) else Dense(cov)
+        is_number = type(mean) in (int, float)
+        dtype = _dtype(self.structure)
+        mean = np.asarray(mean, dtype) if is_number else as_floats(mean, "mean", dtype)
+        shape = self.structure.shape
+        if mean.ndim:
+            shape = (*broadcast_batch(mean, "mean", shape), shape[-1])
+        library = jnp if isinstance(mean, jax.Array) else np
+        self.mean = mean if mean.shape == shape else library.broadcast_to(mean, shape)
+
+    @property
+    def variance(self) -> Float[Array, "*batch d"]:
+        """The variance of each coordinate, in the shape of `mean`."""
+        variance = self.structure.read(_variance)
+        return variance if variance.shape == self.mean.shape else jnp.broadcast_to(variance, self.mean.shape)
+
+    @property
+    def cov(self) -> Float[Array, "*#batch d d"]:
+        """The covariance matrix. One that a batch shares has no batch axes."""
+        if isinstance(self.structure, Dense):
+            return self.structure.matrix
+        return self.structure.read(_matrix)
+
+    @property
+    def precision(self) -> Float[Array, "*#batch d d"]:
+        """The inverse of the covariance matrix."""
+        if isinstance(self.structure, Precision):
+            return self.structure.matrix
+        return _precision(self.structure.settled())
+
+    def factored(self) -> "Gaussian":
+        """Return the same Gaussian in Cholesky form, for repeated densities and samples."""
+        return Gaussian(self.mean, Cholesky(_root(self.structure.settled())))
+
+
+class Marginals(NamedTuple):
+    """A mean and a variance for each coordinate, with no claim about their correlations."""
+
+    mean: Float[Array, "*batch d"]
+    variance: Float[Array, "*batch d"]
+
+
+def parts(gaussian: Gaussian) -> tuple[Array, Structure]:
+    """Return the mean and the covariance, ready to be passed to a compiled function."""
+    if not isinstance(gaussian, Gaussian):
+        raise TypeError(f"Expected a `Gaussian(mean, cov)`, but got {type(gaussian).__name__}.")
+    return gaussian.mean, gaussian.structure.settled()
+
+
+def as_vectors(values: Any, name: str, mean: Array, size: int | None = None) -> Array:
+    """Convert vectors of `size` entries, by default the mean's, that broadcast with its batch."""
+    values = as_floats(values, name, mean.dtype)
+    size = mean.shape[-1] if size is None else size
+    values = values.reshape(1) if values.ndim == 0 and size == 1 else values
+    broadcast_batch(values, name, (*mean.shape[:-1], size))
+    return values
+
+
+def broadcast_batch(vectors: Any, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the batch shape that `vectors` and `shape` broadcast to. The last axes must match."""
+    if vectors.shape[-1:] != shape[-1:]:
+        raise ValueError(f"`{name}` must have shape (..., {shape[-1]}), but has shape {vectors.shape}.")
+    try:
+        return np.broadcast_shapes(vectors.shape[:-1], shape[:-1])
+    except ValueError:
+        raise ValueError(
+            f"The batch shape {vectors.shape[:-1]} of `{name}` does not broadcast with {shape[:-1]}."
+        ) from None
+
+
+def report_mean(mean: Array) -> Array:
+    return report(~all_finite(mean), "The mean holds NaN or infinity.")
+
+
+def report_values(values: Array) -> Array:
+    return report(
+        ~all_finite(values),
+        "The observed values hold NaN or infinity. For data with gaps, use `impute`.",
+    )
+
+
+def report_contradiction(contradictory: Array) -> Array:
+    return report(
+        contradictory,
+        "The observed values contradict each other: the covariance is singular, so they must obey "
+        "an exact constraint, and they do not. If they are noisy, add that noise to the covariance.",
+    )
+
+
+def lower_root(structure: Structure) -> Array:
+    """Return a lower triangle L with LLᵀ the covariance."""
+    return (structure if isinstance(structure, Square) else Dense(structure.as_matrix())).root()
+
+
+def _dtype(structure: Covariance) -> Any:
+    return jax.tree.leaves(structure)[0].dtype
+
+
+_variance = checked(lambda structure: structure.variance())
+_matrix = checked(lambda structure: structure.as_matrix())
+_root = checked(lower_root)
+
+
+@checked
+def _precision(structure: Structure) -> Array:
+    return invert(structure.as_matrix(), "covariance", "Take a `marginal` that is not singular.")

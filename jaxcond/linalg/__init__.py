@@ -1,0 +1,1 @@
+"""Factorisations, their batching and their derivative rules. No statistics."""

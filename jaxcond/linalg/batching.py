@@ -1,0 +1,126 @@
+"""Make `jax.vmap` reach code that handles whole batches itself."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
+
+from jaxcond.linalg.sharding import on_shards
+
+
+@dataclasses.dataclass(frozen=True)
+class Broadcasting:
+    """A function to which a mapped axis is one more leading batch axis.
+
+    Its arguments and results all have the same number of batch axes. What is shared along an axis
+    has length one there, so a result that depends only on shared arguments stays shared.
+
+    This is a primitive, not a `custom_vmap`, for two reasons: reverse mode passes through it, and
+    the function is traced once, for the final shapes, instead of once for each transform.
+    """
+
+    function: Callable[..., Any]
+    outline: Callable[..., Any]  # cheap to trace, with the same shapes of results
+    differentiable: Callable[..., Any]  # the same values, written for JAX to differentiate
+
+    def __call__(self, *args: Any) -> Any:
+        leaves, tree = jax.tree.flatten(args)
+        results = _primitive.bind(*leaves, call=self, tree=tree)
+        return jax.tree.structure(jax.eval_shape(self.outline, *args)).unflatten(results)
+
+
+def _flat(function: Callable[..., Any], tree: Any) -> Callable[..., list[Array]]:
+    return lambda *leaves: jax.tree.leaves(function(*tree.unflatten(leaves)))
+
+
+def _evaluate(*leaves: Array, call: Broadcasting, tree: Any) -> list[Array]:
+    return on_shards(_flat(call.function, tree), _flat(call.outline, tree), leaves)
+
+
+def _types(*types: Any, call: Broadcasting, tree: Any) -> list[Any]:
+    return jax.make_jaxpr(_flat(call.outline, tree))(*types).out_avals
+
+
+def _batch(
+    axis: Any, leaves: Sequence[Array], axes: Sequence[int | None], **params: Any
+) -> tuple[list[Array], list[int | None]]:
+    if all(at is None for at in axes):
+        results = _primitive.bind(*leaves, **params)
+        return results, [None] * len(results)
+    moved = [x[None] if at is None else jnp.moveaxis(x, at, 0) for x, at in zip(leaves, axes, strict=True)]
+    results = _primitive.bind(*moved, **params)
+    mapped = [0 if len(x) == axis.size else None for x in results]
+    return [x if len(x) == axis.size else x[0] for x in results], mapped
+
+
+def _differentiate(
+    leaves: Sequence[Array], tangents: Sequence[Any], call: Broadcasting, tree: Any
+) -> tuple[list[Array], list[Array]]:
+    moving = [at for at, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    def function(*moved: Array) -> list[Array]:
+        merged = dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))
+        outline = _flat(call.outline, tree)
+        return on_shards(_flat(call.differentiable, tree), outline, list(merged.values()))
+
+    return jax.jvp(function, [leaves[at] for at in moving], [tangents[at] for at in moving])
+
+
+_primitive = Primitive("jaxcond_broadcasting")
+_primitive.multiple_results = True
+_primitive.def_impl(jax.jit(_evaluate, static_argnames=("call", "tree")))
+_primitive.def_abstract_eval(_types)
+batching.fancy_primitive_batchers[_primitive] = _batch
+ad.primitive_jvps[_primitive] = _differentiate
+mlir.register_lowering(_primitive, mlir.lower_fun(_evaluate, multiple_results=True))
+
+
+def with_batch_rank(array: Array, core_ndim: int, rank: int) -> Array:
+    """Add or drop leading axes of length one, to leave `rank` batch axes."""
+    extra = rank + core_ndim - array.ndim
+    if extra >= 0:
+        return lax.expand_dims(array, tuple(range(extra)))
+    return lax.squeeze(array, tuple(range(-extra)))
+
+
+def with_core(members: Array, core: tuple[int, ...]) -> Array:
+    """Repeat each batch member's number to fill the shape `core`."""
+    expanded = lax.expand_dims(members, tuple(range(members.ndim, members.ndim + len(core))))
+    return expanded * jnp.ones((1,) * members.ndim + core, members.dtype)
+
+
+@custom_vmap
+def largest(values: Array) -> Array:
+    """Return the largest integer or flag, over mapped axes too.
+
+    Branching on it keeps `lax.cond` a real branch under `jax.vmap`, which would otherwise run
+    every branch for every member.
+    """
+    return jnp.max(values, initial=values.dtype.type(0))
+
+
+largest.def_vmap(lambda size, batched, values: (largest(values), False))
+
+
+def where_needed(needed: Array, careful: Callable[[], Any], fast: Any) -> Any:
+    """Replace the batch members of `fast` that are `needed` by those of `careful()`.
+
+    `careful` runs only if some member needs it.
+    """
+    return lax.cond(largest(needed), lambda: select_members(needed, careful(), fast), lambda: fast)
+
+
+def select_members(flags: Array, chosen: Any, others: Any) -> Any:
+    """Choose between two pytrees by flags that cover their leading axes."""
+
+    def choose(a: Array, b: Array) -> Array:
+        return jnp.where(lax.expand_dims(flags, tuple(range(flags.ndim, b.ndim))), a, b)
+
+    return jax.tree.map(choose, chosen, others)

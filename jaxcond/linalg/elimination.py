@@ -1,0 +1,216 @@
+"""Block elimination of symmetric matrices: batched, and differentiable to any order."""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Float
+
+from jaxcond.linalg.batching import Broadcasting, with_batch_rank, with_core
+from jaxcond.linalg.factoring import PER_RESIDUAL, Results, eliminate_rows
+from jaxcond.linalg.indices import Indices
+from jaxcond.linalg.products import einsum, matmul, matvec, symmetrize
+
+# What the derivative of each result is made of. The set is closed, hence any order.
+_INGREDIENTS = {
+    "log_determinant": {"inverse"},
+    "quadratic": {"weights"},
+    "shift": {"weights", "gain"},
+    "schur": {"gain"},
+    "weights": {"inverse"},
+    "gain": {"inverse"},
+    "inverse": set(),
+    "root": {"inverse_root"},
+    "inverse_root": set(),
+}
+
+
+def eliminate(
+    matrix: Float[Array, "*#batch d d"],
+    wanted: Iterable[str],
+    residual: Float[Array, "*#batch k"] | None = None,
+    *,
+    centre: Float[Array, "*#batch k"] | None = None,
+    blocks: tuple[Indices, Indices] | None = None,
+    trusted: bool = False,
+) -> Results:
+    """Eliminate the block A of the symmetric matrix [[A, Bᵀ], [B, C]].
+
+    Args:
+        matrix: A matrix shared along a batch axis is factored once, and the results that depend
+            on it alone stay shared.
+        wanted: Which results to compute: `log_determinant` of A, `quadratic` rᵀA⁻¹r, `shift`
+            BA⁻¹r, `schur` C − BA⁻¹Bᵀ, `weights` A⁻¹r, `gain` BA⁻¹, `inverse` A⁻¹, and `root`,
+            a lower triangle L with LLᵀ = A. For a singular A these use a generalised inverse and
+            the pseudo-determinant.
+        residual: The vector r.
+        centre: What was subtracted to get r, which sets the scale of its rounding.
+        blocks: The coordinates of A and of C. By default A is the whole matrix.
+        trusted: The caller knows that A is symmetric and safely positive definite.
+
+    Returns:
+        The wanted results. Unless `trusted`, also the `rank` of A, whether r is `contradictory`
+        (outside the range of A), and a `Fault`; a faulty member's results are NaN.
+    """
+    size = matrix.shape[-1]
+    pivots, rest = blocks or (Indices.between(0, size), Indices.between(size, size))
+    zeros = jnp.zeros(len(pivots), matrix.dtype)
+    residual, centre = (zeros if x is None else x for x in (residual, centre))
+    rank = max(matrix.ndim - 2, residual.ndim - 1, centre.ndim - 1)
+    results = _eliminate(
+        frozenset(wanted),
+        trusted,
+        with_batch_rank(matrix, 2, rank),
+        with_batch_rank(residual, 1, rank),
+        with_batch_rank(jax.lax.stop_gradient(centre), 1, rank),
+        (pivots, rest),
+    )
+    return {
+        name: x if name in PER_RESIDUAL else with_batch_rank(x, x.ndim - rank, matrix.ndim - 2)
+        for name, x in results.items()
+    }
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _eliminate(
+    wanted: frozenset[str], trusted: bool, matrix: Array, residual: Array, centre: Array, blocks: Any
+) -> Results:
+    blocks = jax.tree.map(lambda x: with_batch_rank(x, 1, matrix.ndim - 2), blocks)
+    return _batched(wanted, trusted)(matrix, residual, centre, blocks)
+
+
+@functools.cache
+def _batched(wanted: frozenset[str], trusted: bool) -> Any:
+    function = functools.partial(_eliminate_batch, wanted, trusted)
+    return Broadcasting(function, functools.partial(_outline, wanted, trusted), function)
+
+
+def _outline(
+    wanted: frozenset[str], trusted: bool, matrix: Array, residual: Array, centre: Array, blocks: Any
+) -> Results:
+    k, u = map(len, blocks)
+    own = sum((x.sum(-1, matrix.dtype) for x in jax.tree.leaves(blocks)), matrix.sum((-2, -1)))
+    every = own + residual.sum(-1) + centre.sum(-1)
+    cores = {"log_determinant": (), "quadratic": (), "shift": (u,), "schur": (u, u)}
+    cores |= {"weights": (k,), "gain": (u, k)}
+    results = {
+        name: with_core(every if name in PER_RESIDUAL else own, cores.get(name, (k, k)))
+        for name in wanted
+    }
+    status = {"fault": own.astype(jnp.int8), "rank": own.astype(jnp.int32)}
+    return results if trusted else results | status | {"contradictory": every > 0}
+
+
+def _eliminate_batch(
+    wanted: frozenset[str], trusted: bool, matrix: Array, residual: Array, centre: Array, blocks: Any
+) -> Results:
+    """Flatten the batch: axes that the matrix lacks become right-hand sides of one factor."""
+    matrix, (pivots, rest) = _share_blocks(matrix, blocks)
+    own = matrix.shape[:-2]
+    batch = jnp.broadcast_shapes(own, residual.shape[:-1], centre.shape[:-1])
+    shared = [axis for axis, length in enumerate(own) if length == 1]
+    order = [axis for axis in range(len(own)) if axis not in shared] + shared
+    rows, vectors = math.prod(own), math.prod(batch[axis] for axis in shared)
+
+    def flatten(x: Array) -> Array:
+        x = jnp.broadcast_to(x, (*batch, len(pivots))).transpose(*order, len(own))
+        return x.reshape(rows, vectors, len(pivots))
+
+    def restore(name: str, x: Array) -> Array:
+        if name not in PER_RESIDUAL:
+            return x.reshape(own + x.shape[1:])
+        x = x.reshape(*(batch[axis] for axis in order), *x.shape[2:])
+        return jnp.moveaxis(x, range(len(order)), order)
+
+    centre = centre.reshape(1, 1, len(pivots)) if centre.size == len(pivots) > 0 else flatten(centre)
+    matrix = matrix.reshape(rows, *matrix.shape[-2:])
+    results = eliminate_rows(matrix, flatten(residual), centre, pivots, rest, wanted, trusted)
+    return {name: restore(name, x) for name, x in results.items()}
+
+
+def _share_blocks(matrix: Array, blocks: tuple[Indices, Indices]) -> tuple[Array, Any]:
+    """If each member has its own coordinates, reorder its matrix so that all have the same."""
+    arrays = jax.tree.leaves(blocks)
+    if all(math.prod(x.shape[:-1]) == 1 for x in arrays):
+        return matrix, jax.tree.map(lambda x: x.reshape(x.shape[-1]), blocks)
+    batch = jnp.broadcast_shapes(*(x.shape[:-1] for x in arrays))
+    order = jnp.concatenate([jnp.broadcast_to(x.positions(), (*batch, len(x))) for x in blocks], -1)
+    matrix = jnp.take_along_axis(matrix, order[..., :, None], -2, mode="clip")
+    matrix = jnp.take_along_axis(matrix, order[..., None, :], -1, mode="clip")
+    count = len(blocks[0])
+    return matrix, (Indices.between(0, count), Indices.between(count, order.shape[-1]))
+
+
+def _eliminate_jvp(
+    wanted: frozenset[str], trusted: bool, primals: Any, tangents: Any
+) -> tuple[Results, Results]:
+    """Closed forms, linear in the tangents, so that reverse mode follows by transposition."""
+    d_matrix, d_residual = tangents[:2]
+    matrix_moves = not isinstance(d_matrix, SymbolicZero)
+    moving = wanted if matrix_moves else wanted & PER_RESIDUAL
+    values = _eliminate(wanted.union(*(_INGREDIENTS[name] for name in moving)), trusted, *primals)
+    results = {name: x for name, x in values.items() if name in wanted or name not in _INGREDIENTS}
+    changes = {name: _zero_tangent(x) for name, x in results.items()}
+    if matrix_moves:
+        for name, change in _matrix_tangents(values, d_matrix, *primals[3], wanted).items():
+            changes[name] += change
+    if not isinstance(d_residual, SymbolicZero):
+        rules = {
+            "quadratic": lambda: 2 * jnp.sum(values["weights"] * d_residual, -1),
+            "shift": lambda: matvec(values["gain"], d_residual),
+            "weights": lambda: matvec(values["inverse"], d_residual),
+        }
+        for name in wanted & rules.keys():
+            changes[name] += rules[name]()
+    return results, changes
+
+
+_eliminate.defjvp(_eliminate_jvp, symbolic_zeros=True)
+
+
+def _zero_tangent(x: Array) -> Any:
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    return jnp.zeros_like(x) if is_float else np.zeros(x.shape, jax.dtypes.float0)
+
+
+def _matrix_tangents(
+    values: Results, d_matrix: Array, pivots: Indices, rest: Indices, wanted: frozenset[str]
+) -> Results:
+    weights, gain, inverse, root, inverse_root = (
+        values.get(name, d_matrix) for name in ("weights", "gain", "inverse", "root", "inverse_root")
+    )
+    # Paired with a symmetric matrix, the tangent needs no symmetrising: that saves two passes.
+    raw = pivots.block(d_matrix, pivots)
+    d_symmetric = symmetrize(d_matrix)
+    d_a, d_b = pivots.block(d_symmetric, pivots), rest.block(d_symmetric, pivots)
+
+    def quadratic() -> Array:
+        if weights.shape[:-1] == raw.shape[:-2]:
+            return -jnp.sum(weights[..., :, None] * weights[..., None, :] * raw, (-2, -1))
+        return -jnp.sum(weights * matvec(d_a, weights), -1)
+
+    def schur() -> Array:
+        half = matmul(d_b - matmul(gain, d_a) / 2, gain.mT)
+        return rest.block(d_symmetric, rest) - half - half.mT
+
+    def upper_half() -> Array:
+        whitened = einsum("...ai,...ab,...bj->...ij", inverse_root, d_a, inverse_root)
+        return (jnp.triu(whitened) + jnp.triu(whitened, 1)) / 2
+
+    rules = {
+        "log_determinant": lambda: jnp.sum(inverse * raw, (-2, -1)),
+        "quadratic": quadratic,
+        "shift": lambda: matvec(d_b, weights) - matvec(gain, matvec(d_a, weights)),
+        "schur": schur,
+        "weights": lambda: -matvec(inverse, matvec(d_a, weights)),
+        "gain": lambda: matmul(d_b - matmul(gain, d_a), inverse),
+        "inverse": lambda: -matmul(inverse, matmul(d_a, inverse)),
+        "root": lambda: matmul(d_a, inverse_root) - matmul(root, upper_half()),
+        "inverse_root": lambda: -matmul(inverse_root, upper_half()),
+    }
+    return {name: rules[name]() for name in sorted(wanted)}

@@ -1,0 +1,149 @@
+"""One block elimination for a flat batch: a fast path, and a careful one for rows in doubt."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxcond.errors import poison
+from jaxcond.linalg.indices import Indices
+from jaxcond.linalg.lanes import Lanes
+from jaxcond.linalg.lapack import Lapack
+from jaxcond.linalg.pivoted import Pivoted
+from jaxcond.linalg.products import diagonal, symmetrize
+from jaxcond.linalg.rows import redo_rows
+from jaxcond.linalg.tolerances import epsilon, negative_tolerance, rank_tolerance
+from jaxcond.linalg.validity import inspect, semidefinite_part
+from jaxcond.linalg.tuning import MIN_LANE_ROWS, block_rows, tuning
+
+Results = dict[str, Array]
+
+# The results that depend on the residual; the others depend on the matrix alone.
+PER_RESIDUAL = frozenset({"quadratic", "shift", "weights", "contradictory"})
+# Without pivoting, the error in a pivot is about ε over the smallest other pivot.
+DOUBT_FACTOR = 256
+
+
+def eliminate_rows(
+    matrix: Float[Array, "rows d d"],
+    residual: Float[Array, "#rows vectors k"],
+    centre: Float[Array, "#rows #vectors k"],
+    pivots: Indices,
+    rest: Indices,
+    wanted: frozenset[str],
+    trusted: bool,
+) -> Results:
+    """Compute what `elimination.eliminate` describes."""
+    rows, vectors = len(matrix), residual.shape[1]
+    size = matrix.shape[-1]
+    method = _method(rows, len(pivots), size + vectors)
+    fast = functools.partial(_fast, method, pivots, rest, wanted, trusted)
+    residual = jnp.broadcast_to(residual, (rows, *residual.shape[1:]))
+    results, doubtful = method.map(fast, matrix, residual)
+    if trusted:
+        return results
+    results["fault"] = jnp.zeros(rows, jnp.int8)
+    results["rank"] = jnp.full(rows, len(pivots), jnp.int32)
+    results["contradictory"] = jnp.zeros((rows, vectors), bool)
+    careful = functools.partial(_careful, pivots, rest, wanted)
+    chunk = min(tuning().careful_rows, block_rows(size * size))
+    return redo_rows(careful, (matrix, residual, centre), results, doubtful, chunk)
+
+
+def _method(rows: int, pivots: int, width: int) -> type[Lanes | Lapack]:
+    limit = tuning().max_lane_pivots
+    fits = 0 < pivots <= limit and width <= 3 * limit
+    return Lanes if fits and rows >= MIN_LANE_ROWS else Lapack
+
+
+def _block(matrix: Array, rows: Indices, columns: Indices, axis: int, trusted: bool) -> Array:
+    block = columns.take(rows.take(matrix, axis), axis + 1)
+    if trusted:
+        return block
+    return (block + rows.take(columns.take(matrix, axis), axis + 1).swapaxes(axis, axis + 1)) / 2
+
+
+def _formulas(
+    method: Any,
+    pivots: Indices,
+    rest: Indices,
+    wanted: frozenset[str],
+    trusted: bool,
+    matrix: Array,
+    residual: Array,
+) -> tuple[Results, Any]:
+    """Return the wanted results in the method's layout, and the factor behind them."""
+    block = functools.partial(_block, matrix, axis=method.axis, trusted=trusted)
+    factor = method(block(pivots, pivots), [block(rest, pivots), residual])
+    cross, whitened = factor.whitened
+    formulas = {
+        "log_determinant": factor.log_determinant,
+        "quadratic": lambda: method.squared_norms(whitened),
+        "shift": lambda: method.gram(whitened, cross),
+        "schur": lambda: block(rest, rest) - method.gram(cross, cross),
+        "weights": lambda: factor.finish(whitened),
+        "gain": lambda: factor.finish(cross),
+        "inverse": factor.inverse,
+        "root": factor.root,
+        "inverse_root": factor.inverse_root,
+    }
+    return {name: formulas[name]() for name in sorted(wanted)}, factor
+
+
+def _fast(
+    method: Any,
+    pivots: Indices,
+    rest: Indices,
+    wanted: frozenset[str],
+    trusted: bool,
+    matrix: Array,
+    residual: Array,
+) -> tuple[Results, Bool[Array, " rows"] | None]:
+    results, factor = _formulas(method, pivots, rest, wanted, trusted, matrix, residual)
+    if trusted:
+        return results, None
+    variance = method.diagonal(matrix)
+    shares = factor.pivots() ** 2 / pivots.take(variance, method.axis)
+    least = method.smallest(shares)
+    second = method.smallest(jnp.where(shares > least, shares, 1))
+    safe = least * second > DOUBT_FACTOR * epsilon(matrix.dtype)
+    safe &= least > 4 * rank_tolerance(len(pivots), matrix.dtype)
+    if len(rest):
+        # A Schur complement that has mostly cancelled is too rough to be factored in turn.
+        prior = rest.take(variance, method.axis)
+        left = method.smallest((prior - method.squared_norms(factor.whitened[0])) / abs(prior))
+        safe &= left * jnp.sqrt(least) > negative_tolerance(matrix.dtype)
+    return results, ~(safe.reshape(-1) & method.surely_symmetric(matrix))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _careful(
+    pivots: Indices,
+    rest: Indices,
+    wanted: frozenset[str],
+    matrix: Array,
+    residual: Array,
+    centre: Array,
+) -> Results:
+    symmetric = symmetrize(matrix)
+    results, factor = _formulas(Pivoted, pivots, rest, wanted, True, symmetric, residual)
+    semidefinite = factor.semidefinite
+    if "root" in wanted:
+        triangular = dict(zip(("root", "inverse_root"), factor.triangular(), strict=True))
+        results |= {name: triangular[name] for name in wanted & triangular.keys()}
+    if len(rest):
+        cross = factor.whitened[0]
+        schur = rest.block(symmetric, rest) - Pivoted.gram(cross, cross)
+        schur, repaired = semidefinite_part(schur, rest.take(diagonal(matrix)))
+        semidefinite &= repaired
+        results |= {"schur": schur} if "schur" in wanted else {}
+    fault = inspect(matrix, semidefinite)
+    # A dropped coordinate must not hide a NaN in its residual.
+    spoilt = (fault > 0)[:, None] | ~jnp.isfinite(residual).all(-1)
+    for name, value in results.items():
+        bad = spoilt if name in PER_RESIDUAL else fault > 0
+        results[name] = poison(value, bad, value.ndim - bad.ndim)
+    contradictory = factor.contradicts(residual, centre) & ~spoilt
+    return results | {"fault": fault, "rank": factor.rank, "contradictory": contradictory}

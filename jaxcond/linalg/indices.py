@@ -1,0 +1,41 @@
+"""A set of coordinates that is read by a slice where it can be, and by a gather otherwise."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Int
+
+
+class Indices(eqx.Module):
+    """The coordinates in `array`, or those in the static `span` if there is no array."""
+
+    array: Int[Array, " k"] | None
+    span: range = eqx.field(static=True)
+
+    def __len__(self) -> int:
+        return len(self.span)
+
+    @staticmethod
+    def between(start: int, stop: int) -> "Indices":
+        return Indices(None, range(start, stop))
+
+    @staticmethod
+    def of(array: Int[Array, " k"]) -> "Indices":
+        return Indices(array, range(array.shape[-1]))
+
+    def positions(self) -> Any:
+        if self.array is None:
+            return np.arange(self.span.start, self.span.stop, dtype=np.int32)
+        return self.array
+
+    def take(self, values: Array, axis: int = -1) -> Array:
+        if self.array is None:
+            return lax.slice_in_dim(values, self.span.start, self.span.stop, axis=axis)
+        return jnp.take(values, self.array, axis=axis, mode="clip")
+
+    def block(self, matrix: Array, columns: "Indices") -> Array:
+        """Return these rows and the given columns of `matrix`."""
+        return columns.take(self.take(matrix, -2), -1)

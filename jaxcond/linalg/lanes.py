@@ -1,0 +1,126 @@
+"""Cholesky factorisation of many small matrices, one in each vector lane.
+
+The batch axis comes last and the loops over the matrix are unrolled, so every operation is
+elementwise. Each step ends in a division, which stops XLA from recomputing it in later steps.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxcond.linalg.rows import map_rows, one_kernel
+from jaxcond.linalg.tolerances import MAX_ASYMMETRY
+from jaxcond.linalg.tuning import chunk_rows
+
+Whitened = list[Float[Array, "vectors batch"]]  # one array for each coordinate
+
+
+def total(terms: Iterable[Array]) -> Array:
+    """Sum as a chain of additions, which fuses and vectorises where a reduction would not."""
+    return functools.reduce(lax.add, terms)
+
+
+def _part(array: Array, start: int, stop: int | None = None) -> Array:
+    return lax.slice_in_dim(array, start, stop)
+
+
+def _entries(array: Array) -> list[Array]:
+    return [_part(array, index, index + 1) for index in range(len(array))]
+
+
+class Lanes:
+    """The factor L of symmetric matrices, held as (row, column, batch). See `Lapack`."""
+
+    axis = 0
+
+    def __init__(self, matrix: Float[Array, "k k batch"], sides: list[Array]) -> None:
+        self.columns: list[Array] = []  # from the diagonal down
+        self.lower: dict[tuple[int, int], Array] = {}
+        for j, row in enumerate(_entries(matrix)):
+            column = _part(row[0], j)
+            pivot = _part(column, 0, 1)
+            for i, earlier in enumerate(self.columns):
+                entry = self.lower[j, i] = _part(earlier, j - i, j - i + 1)
+                column = lax.sub(column, lax.mul(entry, _part(earlier, j - i)))
+                pivot = lax.sub(pivot, lax.mul(entry, entry))
+            self.lower[j, j] = lax.sqrt(pivot)
+            self.columns.append(lax.div(column, self.lower[j, j]))
+        self.whitened = [self.whiten(side) for side in sides]
+
+    @staticmethod
+    def map(function: Callable[..., Any], matrix: Array, residual: Array) -> Any:
+        def on_chunk(*arrays: Array) -> Any:
+            results = one_kernel(function)(*(jnp.moveaxis(array, 0, -1) for array in arrays))
+            return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), results)
+
+        chunk = chunk_rows((matrix.size + residual.size) // len(matrix))
+        return one_kernel(lambda *rows: map_rows(on_chunk, rows, chunk))(matrix, residual)
+
+    @staticmethod
+    def diagonal(matrix: Array) -> Array:
+        size = len(matrix)
+        return lax.slice_in_dim(lax.collapse(matrix, 0, 2), 0, size * size, size + 1)
+
+    @staticmethod
+    def smallest(values: Array) -> Array:
+        one = jnp.ones((1, values.shape[1]), values.dtype)
+        return functools.reduce(lax.min, _entries(values), one)
+
+    @staticmethod
+    def surely_symmetric(matrix: Array) -> Bool[Array, " batch"]:
+        weight = 1 / abs(MAX_ASYMMETRY * Lanes.diagonal(matrix))
+        excess = total(
+            (matrix[j] - matrix[:, j]) ** 2 * _part(weight, j, j + 1) for j in range(len(matrix))
+        )
+        return total(_entries(excess * weight))[0] <= 1
+
+    @staticmethod
+    def gram(left: Whitened, right: Whitened) -> Array:
+        return total(a[:, None] * b[None] for a, b in zip(left, right, strict=True))
+
+    @staticmethod
+    def squared_norms(whitened: Whitened) -> Array:
+        return total(entry * entry for entry in whitened)
+
+    def _substitute(self, entries: Whitened, order: range) -> Whitened:
+        solved: dict[int, Array] = {}
+        for j in order:
+            entry = entries[j]
+            for i, known in solved.items():
+                entry = lax.sub(entry, lax.mul(self.lower[max(i, j), min(i, j)], known))
+            solved[j] = lax.div(entry, self.lower[j, j])
+        return [solved[j] for j in sorted(solved)]
+
+    def whiten(self, side: Array) -> Whitened:
+        entries = [side[:, j] for j in range(side.shape[1])]
+        return self._substitute(entries, range(len(entries))) if len(side) else entries
+
+    def finish(self, whitened: Whitened) -> Array:
+        return jnp.stack(self._substitute(whitened, range(len(whitened))[::-1]), axis=1)
+
+    def _inverse_rows(self) -> Whitened:
+        return self.whiten(jnp.eye(len(self.columns), dtype=self.columns[0].dtype)[:, :, None])
+
+    def inverse_root(self) -> Array:
+        return jnp.stack(self._inverse_rows(), axis=1)
+
+    def inverse(self) -> Array:
+        rows = self._inverse_rows()
+        return self.gram(rows, rows)
+
+    def root(self) -> Array:
+        return jnp.stack([jnp.pad(c, ((j, 0), (0, 0))) for j, c in enumerate(self.columns)], 1)
+
+    def pivots(self) -> Array:
+        return jnp.concatenate([self.lower[j, j] for j in range(len(self.columns))])
+
+    def log_determinant(self) -> Array:
+        # Logarithms are dear, and a product of two standard deviations cannot overflow.
+        pivots = [self.lower[j, j][0] for j in range(len(self.columns))]
+        pairs = (functools.reduce(lax.mul, pivots[j : j + 2]) for j in range(0, len(pivots), 2))
+        return 2 * total(map(jnp.log, pairs))

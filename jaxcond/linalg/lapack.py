@@ -1,0 +1,106 @@
+"""Cholesky factorisation by the platform's library: for large matrices, or few of them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxcond.linalg.products import diagonal, matmul
+from jaxcond.linalg.rows import map_rows
+from jaxcond.linalg.tolerances import MAX_ASYMMETRY
+from jaxcond.linalg.tuning import block_rows
+
+
+def solve_lower(lower: Array, rows: Array, transpose: bool = False) -> Array:
+    """Apply L⁻¹, or L⁻ᵀ, to each row."""
+    size = lower.shape[-1]
+    if rows.shape[-2] > 4 * size:
+        # For many rows a product with the inverse is several times faster than substitution.
+        identity = jnp.broadcast_to(jnp.eye(size, dtype=lower.dtype), lower.shape)
+        return matmul(rows, solve_lower(lower, identity, transpose))
+    # Transposed views are column-major, as LAPACK wants them, so nothing is copied.
+    return lax.linalg.triangular_solve(
+        lower, rows.mT, left_side=True, lower=True, transpose_a=transpose
+    ).mT
+
+
+class Lapack:
+    """The factor L of symmetric matrices, held as (batch, row, column).
+
+    `Lanes` and `Pivoted` share this interface. A right-hand side is a matrix whose rows are the
+    vectors to solve for; `whitened` holds L⁻¹ times each of the `sides` that were given.
+    """
+
+    axis = 1  # of the matrix rows; the columns follow
+
+    def __init__(self, matrix: Float[Array, "batch k k"], sides: list[Array]) -> None:
+        self.lower = lax.linalg.cholesky(matrix.mT, symmetrize_input=False)
+        self.whitened = [self.whiten(side) for side in sides]
+
+    @staticmethod
+    def map(function: Callable[..., Any], matrix: Array, residual: Array) -> Any:
+        """Call `function` on chunks in the working layout. Outside it, the batch axis is first."""
+        entries = (matrix.size + residual.size) // max(1, len(matrix))
+        return map_rows(function, (matrix, residual), block_rows(entries))
+
+    diagonal = staticmethod(diagonal)
+
+    @staticmethod
+    def smallest(values: Array) -> Array:
+        """Return each vector's least entry, or one if that is less, keeping the axis."""
+        return jnp.min(values, axis=1, keepdims=True, initial=1)
+
+    @staticmethod
+    def surely_symmetric(matrix: Array) -> Bool[Array, " batch"]:
+        """Return whether each matrix is finite, and all its asymmetry together is tolerable."""
+        weight = lax.rsqrt(MAX_ASYMMETRY * abs(diagonal(matrix)))
+        excess = (matrix - matrix.mT) * weight[:, :, None] * weight[:, None, :]
+        return jnp.sum(excess**2, (1, 2)) <= 1
+
+    @staticmethod
+    def gram(left: Array, right: Array) -> Array:
+        """Return the inner products of two sets of whitened vectors."""
+        return matmul(left, right.mT)
+
+    @staticmethod
+    def squared_norms(whitened: Array) -> Array:
+        return jnp.sum(whitened**2, -1)
+
+    def whiten(self, side: Array) -> Array:
+        return solve_lower(self.lower, side)
+
+    def finish(self, whitened: Array) -> Array:
+        """Apply L⁻ᵀ, which completes a solve."""
+        return solve_lower(self.lower, whitened, transpose=True)
+
+    def inverse_root(self) -> Array:
+        """Return L⁻ᵀ."""
+        identity = jnp.eye(self.lower.shape[-1], dtype=self.lower.dtype)
+        return self.whiten(jnp.broadcast_to(identity, self.lower.shape))
+
+    def inverse(self) -> Array:
+        whitened = self.inverse_root()
+        return self.gram(whitened, whitened)
+
+    def root(self) -> Array:
+        return self.lower
+
+    def pivots(self) -> Array:
+        """Return the diagonal of L."""
+        return diagonal(self.lower)
+
+    def log_determinant(self) -> Array:
+        return 2 * jnp.sum(jnp.log(self.pivots()), -1)
+
+
+def substitute(lower: Float[Array, "*#batch k k"], vector: Float[Array, "*#batch k"]) -> Array:
+    """Return L⁻¹ times each vector."""
+    size = lower.shape[-1]
+    batch = jnp.broadcast_shapes(lower.shape[:-2], vector.shape[:-1])
+    vector = jnp.broadcast_to(vector, (*batch, size))
+    if lower.ndim == 2:
+        return solve_lower(lower, vector.reshape(math.prod(batch), size)).reshape(vector.shape)
+    return solve_lower(jnp.broadcast_to(lower, (*batch, size, size)), vector[..., None, :])[..., 0, :]

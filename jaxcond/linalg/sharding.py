@@ -1,0 +1,2 @@
+def on_shards(function, outline, leaves):
+    return function(*leaves)
