@@ -1,8 +1,20 @@
 """Fast, trustworthy conditioning of multivariate Gaussians in JAX."""
 
+from jaxcond import kernels
 from jaxcond.covariance import Cholesky, LowRank, Precision
+from jaxcond.fitting.gaussian import fit_gaussian
+from jaxcond.fitting.process import fit
+from jaxcond.fitting.result import Fit
 from jaxcond.gaussian.blocks import Blocks, block_inverse, partition, schur_complement
 from jaxcond.gaussian.conditioning import condition, impute, leave_one_out, marginal
 from jaxcond.gaussian.density import entropy, kl_divergence, log_density, mutual_information, sample
 from jaxcond.gaussian.distribution import Gaussian, Marginals
 from jaxcond.gaussian.linear import affine, observe
+from jaxcond.gp import solvers
+from jaxcond.gp.likelihood import log_marginal_likelihood
+from jaxcond.gp.means import PerOutput, Trend
+from jaxcond.gp.model import GP, prepare
+from jaxcond.gp.paths import sample_paths
+from jaxcond.gp.posterior import Posterior, posterior, update
+from jaxcond.gp.prediction import cross_validate, predict
+from jaxcond.parameters import constrain, unconstrain

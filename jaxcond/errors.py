@@ -1,8 +1,9 @@
 """The error rules, written once: raise on concrete arrays, give NaN under a transform."""
 
+import contextlib
 import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import equinox as eqx
@@ -43,18 +44,25 @@ def poison(value: Array, bad: Bool[Array, "*batch"], core_ndim: int = 0) -> Arra
     return jnp.multiply(*jnp.broadcast_arrays(value, factor))
 
 
+@contextlib.contextmanager
+def collecting() -> Iterator[list[tuple[str, Array]]]:
+    """Gather what is reported. Code that ignores the list gets NaN for bad values, and no error."""
+    reports: list[tuple[str, Array]] = []
+    token = _reports.set(reports)
+    try:
+        yield reports
+    finally:
+        _reports.reset(token)
+
+
 def checked(function: Callable[..., Any], static: tuple[str, ...] = ()) -> Callable[..., Any]:
     """Jit `function` and act on what it reports. `static` names its static keyword arguments."""
 
     @functools.partial(jax.jit, static_argnames=static)
     @functools.wraps(function)
     def compiled(*args: Any, **kwargs: Any) -> tuple[Any, _Verdict]:
-        reports: list[tuple[str, Array]] = []
-        token = _reports.set(reports)
-        try:
+        with collecting() as reports:
             result = function(*args, **kwargs)
-        finally:
-            _reports.reset(token)
         return result, _verdict(reports)
 
     @functools.wraps(function)

@@ -33,6 +33,18 @@ def as_parameter(value: Any, name: str = "a parameter") -> Any:
     return float(value) if type(value) in (int, float) else as_floats(value, name)
 
 
+def as_points(data: Any, name: str, columns: int | None = None) -> Any:
+    """Return a table with one point in each row. A vector is one column."""
+    points = as_floats(data, name)
+    table = points.reshape(-1, 1) if points.ndim < 2 else points
+    if table.ndim != 2 or table.shape[1] != (columns or max(1, table.shape[1])):
+        raise ValueError(
+            f"`{name}` must have shape (n, {columns or 'd'}), one point in each row, but has shape "
+            f"{points.shape}. To work on a batch of data sets, use `jax.vmap`."
+        )
+    return table
+
+
 def as_mask(data: Any, name: str) -> Any:
     """Return a boolean array, refusing anything that could be read as indices."""
     mask = jnp.asarray(data) if is_traced(data) or isinstance(data, jax.Array) else np.asarray(data)
@@ -46,14 +58,37 @@ def as_mask(data: Any, name: str) -> Any:
     return mask
 
 
+def column_names(data: Any) -> tuple[Any, ...] | None:
+    """Return a DataFrame's column names."""
+    return tuple(data.columns) if hasattr(data, "columns") else None
+
+
+def as_new_points(data: Any, columns: int, names: tuple[Any, ...] | None) -> Any:
+    """Convert inputs that follow others, matching a DataFrame's columns by name.
+
+    If there are several columns, a vector is one point.
+    """
+    given = column_names(data)
+    if names is not None and given not in (None, names):
+        if not set(names) <= set(given or ()):
+            raise ValueError(f"Expected the columns {names}, but got {given}.")
+        data = data[list(names)]
+    points = as_floats(data, "X_new")
+    return as_points(points[None] if points.shape == (columns,) else points, "X_new", columns)
+
+
 def promote(*trees: Any) -> Any:
     """Cast every floating-point leaf to their common dtype."""
+    return cast(trees, jnp.result_type(*filter(is_float, jax.tree.leaves(trees))))
 
-    def is_float(leaf: Any) -> bool:
-        return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
 
-    dtype = jnp.result_type(*filter(is_float, jax.tree.leaves(trees)))
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, trees)
+def cast(tree: Any, dtype: DTypeLike) -> Any:
+    """Cast every floating-point leaf."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
+
+
+def is_float(leaf: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
 
 
 def _host_array(data: Any, name: str) -> np.ndarray:

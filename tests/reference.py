@@ -1,9 +1,14 @@
-"""Textbook formulas and test inputs, which share no code with the library."""
+"""Textbook formulas and test inputs."""
+
+import collections
+import contextlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+
+import jaxcond as jc
 
 
 def slow(*values):
@@ -63,3 +68,27 @@ def assert_close(actual, expected, dtype=np.float64, tolerance=None):
         assert np.shape(a) == np.shape(e)
         scale = np.max(np.abs(e), initial=0) or 1
         np.testing.assert_allclose(a, e, rtol=0, atol=tolerance * scale, equal_nan=False)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Count the compilations of each function."""
+    counts = collections.Counter()
+
+    def listen(event, duration, fun_name=None, **details):
+        if event.endswith("backend_compile_duration"):
+            counts[fun_name] += 1
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield counts
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def mauna_loa(read_data):
+    """Return the model and the data of Rasmussen and Williams (2006), section 5.4.3."""
+    table = read_data("co2_monthly_rw.csv").dropna().query("year <= 2003")
+    k = jc.kernels
+    kernel = k.RBF(67, 66**2) + k.RBF(90, 2.4**2) * k.Periodic(1.3)
+    kernel += k.RationalQuadratic(1.2, 0.66**2, alpha=0.78) + k.RBF(1.6 / 12, 0.18**2)
+    y = table.iloc[:, -1]
+    return jc.GP(kernel, 0.19**2), table["year"] + (table["month"] - 0.5) / 12, y - y.mean()

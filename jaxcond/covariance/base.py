@@ -1,14 +1,13 @@
 """What every form of covariance can do."""
 
 import abc
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxcond.errors import poison, report
+from jaxcond.errors import checked, poison, report
 from jaxcond.inputs import as_floats
 from jaxcond.linalg.indices import Indices
 from jaxcond.linalg.products import symmetrize
@@ -46,9 +45,12 @@ class Covariance(eqx.Module):
         """Return a form that can `draw`."""
         return self.settled()
 
-    def read(self, quantity: Callable[["Covariance"], Array]) -> Array:
-        """Evaluate a `checked` function of this covariance, in the precision that it needs."""
-        return quantity(self)
+    def read(self, name: str) -> Array:
+        """Call `variance` or `as_matrix` from outside any `checked` function."""
+        return _read(self, name=name)
+
+
+_read = checked(lambda covariance, name: getattr(covariance, name)(), static=("name",))
 
 
 class Structure(Covariance):

@@ -45,7 +45,7 @@ class Gaussian(eqx.Module):
     @property
     def variance(self) -> Float[Array, "*batch d"]:
         """The variance of each coordinate, in the shape of `mean`."""
-        variance = self.structure.read(_variance)
+        variance = self.structure.read("variance")
         return variance if variance.shape == self.mean.shape else jnp.broadcast_to(variance, self.mean.shape)
 
     @property
@@ -53,7 +53,7 @@ class Gaussian(eqx.Module):
         """The covariance matrix. One that a batch shares has no batch axes."""
         if isinstance(self.structure, Dense):
             return self.structure.matrix
-        return self.structure.read(_matrix)
+        return self.structure.read("as_matrix")
 
     @property
     def precision(self) -> Float[Array, "*#batch d d"]:
@@ -130,8 +130,6 @@ def _dtype(structure: Covariance) -> Any:
     return jax.tree.leaves(structure)[0].dtype
 
 
-_variance = checked(lambda structure: structure.variance())
-_matrix = checked(lambda structure: structure.as_matrix())
 _root = checked(lower_root)
 
 

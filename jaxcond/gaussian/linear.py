@@ -130,14 +130,9 @@ def _observe(mean: Array, structure: Structure, matrix: Array, values: Array, no
     bad = report_mean(mean) | report_values(values)
     variance, cross = diagonal(cov), matmul(matrix, cov)
     innovation = values - matvec(matrix, mean)
-    results = reported(
-        eliminate(
-            _report_indefinite(*_push(cross, variance, matrix, noise)),
-            ["inverse_root"],
-            innovation,
-            centre=matvec(abs(matrix), abs(mean)),
-        )
-    )
+    predicted = _report_indefinite(*_push(cross, variance, matrix, noise))
+    centre = matvec(abs(matrix), abs(mean))
+    results = reported(eliminate(predicted, ["inverse_root"], innovation, centre=centre))
     whitened = matmul(cross.mT, results["inverse_root"])
     gain = matmul(whitened, results["inverse_root"].mT)
     left = variance - jnp.sum(whitened**2, -1)
@@ -156,6 +151,7 @@ def _observe(mean: Array, structure: Structure, matrix: Array, values: Array, no
         return matvec(keep, mean) + matvec(gain, values), *_push(matmul(keep, cov), variance, keep, added)
 
     cancelled = largest(left < MIN_SHARE_BY_SUBTRACTION * variance)
+    cancelled |= largest(diagonal(noise) < MIN_SHARE_BY_SUBTRACTION * diagonal(predicted))
     updated, posterior, semidefinite = lax.cond(cancelled, by_joseph_form, by_subtraction)
     bad |= report_contradiction(results["contradictory"])
     return _like(structure, poison(updated, bad, 1), _report_indefinite(symmetrize(posterior), semidefinite))

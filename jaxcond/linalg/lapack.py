@@ -14,10 +14,10 @@ from jaxcond.linalg.tolerances import MAX_ASYMMETRY
 from jaxcond.linalg.tuning import block_rows
 
 
-def solve_lower(lower: Array, rows: Array, transpose: bool = False) -> Array:
-    """Apply L⁻¹, or L⁻ᵀ, to each row."""
+def solve_lower(lower: Array, rows: Array, transpose: bool = False, invert: bool = True) -> Array:
+    """Apply L⁻¹, or L⁻ᵀ, to each row. With `invert`, many rows may go through the inverse."""
     size = lower.shape[-1]
-    if rows.shape[-2] > 4 * size:
+    if invert and rows.shape[-2] > 4 * size:
         # For many rows a product with the inverse is several times faster than substitution.
         identity = jnp.broadcast_to(jnp.eye(size, dtype=lower.dtype), lower.shape)
         return matmul(rows, solve_lower(lower, identity, transpose))

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -57,3 +58,14 @@ def pad_with_identity(matrix: Array, keep: Array) -> Array:
     """Replace the rows and columns outside the mask `keep` by those of the identity."""
     identity = jnp.eye(matrix.shape[-1], dtype=matrix.dtype)
     return jnp.where(keep[..., :, None] & keep[..., None, :], matrix, identity)
+
+
+@jax.custom_jvp
+def gram_of(rows: Float[Array, "n k"]) -> Float[Array, "k k"]:
+    """Return rowsᵀ rows. Symmetry halves the products in its derivative."""
+    sharding = jax.typeof(rows).sharding
+    summed = sharding.update(spec=jax.P()) if sharding.mesh.explicit_axes else None
+    return einsum("ni,nj->ij", rows, rows, out_sharding=summed)
+
+
+gram_of.defjvps(lambda change, _, rows: 2 * symmetrize(einsum("ni,nj->ij", change, rows)))

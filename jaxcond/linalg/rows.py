@@ -4,13 +4,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Bool
 
 from jaxcond.linalg.batching import select_members
+from jaxcond.linalg.sharding import map_shards
 from jaxcond.linalg.tuning import tuning
 
 
@@ -53,15 +56,35 @@ def scan_rows(
     return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:count], results)
 
 
-def in_chunks(rows: Any, chunk: int, mode: str = "edge") -> Any:
-    """Reshape every leaf to (chunks, chunk, ...), padding the last chunk."""
+def sum_rows(function: Callable[..., Any], rows: tuple[Any, ...], chunk: int) -> Any:
+    """Add up `function(real, *chunk)` over the chunks, where `real` is false for padding.
+
+    Reverse mode stores no intermediate value beyond the current chunk.
+    """
+    count = row_count(rows)
+    if count <= chunk:
+        return function(jnp.ones(count, bool), *rows)
+    chunks = -(-count // chunk)
+    real = (jnp.arange(chunks * chunk) < count).reshape(chunks, chunk)
+    parts = (real, *in_chunks(rows, chunk))
+    body = jax.checkpoint(function, prevent_cse=False)
+    shapes = jax.eval_shape(body, *jax.tree.map(lambda x: x[0], parts))
+
+    def step(total: Any, part: Any) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, body(*part)), None
+
+    return lax.scan(step, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), parts)[0]
+
+
+def in_chunks(rows: Any, chunk: int) -> Any:
+    """Reshape every leaf to (chunks, chunk, ...), repeating the last row to fill the last chunk."""
     count = row_count(rows)
     chunks = -(-count // chunk)
 
     def fold(leaf: Array) -> Array:
         leaf = jnp.broadcast_to(leaf, (count, *leaf.shape[1:]))
         padding = [(0, chunks * chunk - count)] + [(0, 0)] * (leaf.ndim - 1)
-        return jnp.pad(leaf, padding, mode).reshape(chunks, chunk, *leaf.shape[1:])
+        return jnp.pad(leaf, padding, "edge").reshape(chunks, chunk, *leaf.shape[1:])
 
     return jax.tree.map(fold, rows)
 
@@ -89,6 +112,26 @@ def redo_rows(
     if count == 0:
         return results
     return lax.fori_loop(0, jnp.where(redo.any(), -(-count // chunk), 0), step, results)
+
+
+def chunked_under_vmap(function: Callable[..., Any], chunk: int) -> Callable[..., Any]:
+    """Make `jax.vmap` take `chunk` members at a time.
+
+    A `while_loop` then runs as long as the slowest member of its chunk, not of the whole batch.
+    """
+    wrapped = custom_vmap(function)
+
+    @wrapped.def_vmap
+    def rule(size: int, batched: Any, *args: Any) -> Any:
+        def on_shard(shared: Any, rows: Any) -> Any:
+            member = jax.vmap(lambda *row: function(*eqx.combine(row, shared)))
+            return map_rows(member, rows, chunk)
+
+        rows, shared = eqx.partition(args, tuple(batched))
+        results = map_shards(on_shard, shared, rows)
+        return results, jax.tree.map(lambda _: True, results)
+
+    return wrapped
 
 
 def one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ def epsilon(dtype: DTypeLike) -> float:
 
 def rank_tolerance(size: int, dtype: DTypeLike) -> float:
     """Return the share of a variance below which a pivot is zero."""
-    return (size + 6) * epsilon(dtype)
+    return (3 * size + 6) * epsilon(dtype)
 
 
 def negative_tolerance(dtype: DTypeLike) -> float:
@@ -23,3 +23,8 @@ def negative_tolerance(dtype: DTypeLike) -> float:
     It is generous because a covariance is often the small difference of large terms.
     """
     return 3 * epsilon(dtype) ** 0.5
+
+
+def resolution(size: int, dtype: DTypeLike) -> float:
+    """Return the least share of a variance that a large factorisation gets to within percents."""
+    return 30 * epsilon(dtype) * min(size, 10_000) ** 0.5

@@ -14,7 +14,7 @@ class Tuning(NamedTuple):
     max_lane_pivots: int  # beyond this the unrolled code compiles slowly and loses to LAPACK
     careful_rows: int  # rows that take the rank-revealing path along with a singular one
     subset_rows: int  # rows with different masks that are padded to one size
-    tile_size: int  # rows of a kernel matrix that are eliminated at a time
+    tile_size: int  # the most rows of a kernel matrix that are eliminated at a time
     segments: int  # pieces of a series that are filtered side by side
     loops_are_cheap: bool  # whether many small steps in a row cost no more than one wide step
 
@@ -26,7 +26,7 @@ CPU = Tuning(
     max_lane_pivots=16,
     careful_rows=16,
     subset_rows=64,
-    tile_size=256,
+    tile_size=512,
     segments=504,
     loops_are_cheap=True,
 )
@@ -38,7 +38,7 @@ ACCELERATOR = Tuning(
     max_lane_pivots=16,
     careful_rows=4096,
     subset_rows=2**14,
-    tile_size=2048,
+    tile_size=4096,
     segments=2**14,
     loops_are_cheap=False,
 )

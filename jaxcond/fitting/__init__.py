@@ -1,0 +1,1 @@
+"""Maximum likelihood: one optax loop, its starting values, and EM."""

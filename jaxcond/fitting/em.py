@@ -1,0 +1,98 @@
+"""The mean and covariance of a table with gaps, by EM with Anderson's acceleration."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxcond.fitting.result import Fit
+from jaxcond.fitting.table import Table, log_likelihood
+from jaxcond.gaussian.distribution import Gaussian
+from jaxcond.linalg.tolerances import epsilon
+
+MEMORY = 20
+USE_RANK = "Pass `rank=` to fit a factor model, which needs fewer rows."
+
+
+def fit_dense(table: Table, steps: int, bar: Any) -> Fit:
+    """Return the fit to the standardised table."""
+    size, dtype, varying = len(table.scale), table.scale.dtype, table.scale > 0
+    rows = int(table.total(_rows_with, varying, False))
+    if 0 < rows <= varying.sum():
+        raise ValueError(f"{rows} rows cannot determine the covariance of {varying.sum()} columns. {USE_RANK}")
+    # The likelihood is unbounded at a singular covariance, so eigenvalues stop at this floor.
+    floor, tolerance = epsilon(dtype) ** 0.45, 10 * epsilon(dtype) ** 0.52
+    trial = best = np.vstack([np.zeros(size), np.eye(size)])
+    points: list[np.ndarray] = []
+    images: list[np.ndarray] = []
+    history, converged = [-np.inf], False
+    while len(history) <= steps and not converged:
+        score, image = _em_step(table, trial, max(rows, 1))
+        bar.update()
+        if len(points) > 1 and not score >= history[-1] - 1e-3 - 100 * epsilon(dtype) * abs(score):
+            del points[:-1], images[:-1]  # the extrapolation overshot: go on from a plain step
+            trial = images[-1]
+            history.append(history[-1])
+            continue
+        best, points, images = trial, [*points[-MEMORY:], trial], [*images[-MEMORY:], _floored(image, floor)]
+        history.append(score)
+        trial = _floored(_extrapolate(np.array(points), np.array(images)), floor)
+        # The extrapolated step estimates the distance to the optimum, where a plain one is short.
+        converged = max(abs(trial - best).max(), abs(images[-1] - best).max()) < tolerance
+    gaussian = Gaussian(best[0].astype(dtype), best[1:].astype(dtype))
+    return Fit(gaussian, history[-1], converged, np.array(history[1:]), _notes(table, best[1:], floor))
+
+
+def _em_step(table: Table, point: np.ndarray, rows: int) -> tuple[float, np.ndarray]:
+    """EM's step is the likelihood's gradient in the complete data's metric."""
+    mean, cov = point[0], point[1:]
+    score, (by_mean, by_cov) = table.total(_score_and_slopes, point.astype(table.scale.dtype))
+    shift = cov @ by_mean / rows
+    return score, np.vstack([mean + shift, cov + 2 * cov @ by_cov @ cov / rows - np.outer(shift, shift)])
+
+
+def _score_and_slopes(rows: Array, point: Array) -> Any:
+    return jax.value_and_grad(lambda parts: log_likelihood(rows, Gaussian(*parts)))((point[0], point[1:]))
+
+
+def _extrapolate(points: np.ndarray, images: np.ndarray) -> np.ndarray:
+    """Mix the recent images so that the same mix of their steps is least."""
+    steps = (images - points).reshape(len(points), -1)
+    changes = steps[:-1] - steps[-1]
+    weights = np.linalg.lstsq(changes.T, -steps[-1], rcond=1e-10)[0]
+    return images[-1] + np.tensordot(weights, images[:-1] - images[-1], 1)
+
+
+def _floored(point: np.ndarray, floor: float) -> np.ndarray:
+    cov = (point[1:] + point[1:].T) / 2
+    values, vectors = np.linalg.eigh(cov)
+    return np.vstack([point[0], cov + (vectors * np.maximum(floor - values, 0)) @ vectors.T])
+
+
+def _rows_with(rows: Array, columns: Array, every: Array) -> Array:
+    """Count the rows that hold every one, or else any, of the columns."""
+    seen = jnp.sum(~jnp.isnan(rows) & columns[None], 1)
+    return jnp.sum(seen >= jnp.where(every, columns.sum(), 1))
+
+
+def _notes(table: Table, cov: np.ndarray, floor: float) -> tuple[str, ...]:
+    notes, varying = [], table.scale > 0
+    values, vectors = np.linalg.eigh(cov)
+    # Any few rows lie in some plane. Only a plane that many rows share is a fact about the data.
+    involved = np.linalg.norm(vectors[:, values < 2 * floor], axis=1) > 1e-2
+    if involved.any():
+        if table.total(_rows_with, involved, True) <= involved.sum():
+            raise ValueError(
+                f"The likelihood has no maximum: too few rows hold the columns "
+                f"{np.flatnonzero(involved).tolist()} together. {USE_RANK}"
+            )
+        notes.append(
+            f"The columns {np.flatnonzero(involved).tolist()} obey an exact linear relation. Its "
+            f"variance is held at {floor:.0e} of theirs, where the likelihood would be unbounded."
+        )
+    apart = np.argwhere((table.pair_counts() == 0) & varying & varying[:, None])
+    if len(apart):
+        notes.append(f"No row holds both columns {apart[0].tolist()}, so the data do not determine their covariance.")
+    return tuple(notes)

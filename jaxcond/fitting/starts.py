@@ -1,0 +1,78 @@
+"""Where a search starts, and the subset of the data that it runs on."""
+
+import jax
+import numpy as np
+import scipy.signal
+
+from jaxcond.fitting.coordinates import Space
+from jaxcond.fitting.scales import role_of, roles
+from jaxcond.gp.model import Rows
+
+CLUSTERS = 8
+MAX_FREQUENCIES = 4000
+PEAKS = 3
+
+
+def subset(rows: Rows, size: int) -> Rows:
+    """Take half the rows at random, to see long distances, and half in clusters, for short ones."""
+    rows = jax.tree.map(np.asarray, rows)
+    rng = np.random.default_rng(0)
+    present = np.flatnonzero(~np.isnan(rows.y))
+    spread = rows.X.std(0)
+    points = rows.X[present] / np.where(spread > 0, spread, 1)
+    ranking = rng.uniform(1, 2, len(present))
+    for centre in points[rng.choice(len(present), CLUSTERS)]:
+        squared = np.sum((points - centre) ** 2, 1)
+        ranking[np.argpartition(squared, size // (2 * CLUSTERS))[: size // (2 * CLUSTERS)]] = 0
+    chosen = np.sort(present[np.argsort(ranking)[:size]])
+    return jax.tree.map(lambda x: x[chosen], rows)
+
+
+def candidates(space: Space, rows: Rows, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return starting points, and the direction that scales the signal and the noise together.
+
+    Lengthscales range from the spacing of the data to their extent, and the noise from a small
+    part of the variance to all of it.
+    """
+    rng, entries = np.random.default_rng(0), space.entries()
+    X, y = (np.asarray(x, float)[~np.isnan(rows.y)] for x in rows[:2])
+    found = list(roles(space.gp.kernel, np.arange(X.shape[1]), set(space.free)))
+    points, scaling = np.zeros((count, len(entries))), np.zeros(len(entries))
+
+    def spread(low: float, high: float) -> np.ndarray:
+        return rng.permutation(np.linspace(low, high, count))[:, None]
+
+    for parameter in {p.path: p for p in entries}.values():
+        own = np.flatnonzero([p.path == parameter.path for p in entries])
+        role = role_of(parameter, found)
+        jitter = rng.normal(size=(count, len(own))) * (rng.random((count, 1)) < 0.7)
+        if parameter.units == "variance":
+            share = 0 if role is None else role.share
+            scaling[own] = share is not None
+            points[:, own] = spread(-7, 0) if share == 0 else spread(-5, 0) * (share not in (1, None))
+        elif role is not None and parameter.path.endswith(".period"):
+            for column, index in zip(role.columns, own, strict=False):
+                periods = [np.ravel(parameter.value)[index - own[0]], *_periods(X[:, column], y)]
+                points[:, index] = rng.choice(np.log(periods), count) - np.asarray(space.origin)[index]
+        elif role is not None and parameter.units == "input":
+            finest = -np.log(max(2, len(y))) / len(role.columns) - 1 / len(role.columns) ** 0.5
+            points[:, own] = spread(finest + 1.5 / len(role.columns), 1) + jitter * (len(own) > 1)
+        elif role is not None:
+            points[:, own] = 0.7 * jitter
+    return points, scaling
+
+
+def _periods(x: np.ndarray, y: np.ndarray) -> list[float]:
+    """Return the periods of the highest peaks in the periodogram of the detrended targets."""
+    distinct = np.unique(x)
+    if len(distinct) < 8:
+        return []
+    x, extent = x - distinct[0], np.ptp(distinct)
+    residual = y - np.polynomial.Polynomial.fit(x, y, 2)(x)
+    frequencies = np.arange(1.5, 0.5 * extent / np.quantile(np.diff(distinct), 0.25), 0.2)
+    frequencies = frequencies[:MAX_FREQUENCIES] / extent
+    if len(frequencies) < 3:
+        return []
+    power = scipy.signal.lombscargle(x, residual, 2 * np.pi * frequencies)
+    peaks = scipy.signal.find_peaks(power)[0]
+    return list(1 / frequencies[peaks[np.argsort(-power[peaks])[:PEAKS]]])

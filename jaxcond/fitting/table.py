@@ -1,0 +1,81 @@
+"""A table with gaps, held in chunks and standardised as it is read."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcond.gaussian.density import log_density
+from jaxcond.gaussian.distribution import Gaussian
+from jaxcond.linalg.products import gram_of
+from jaxcond.linalg.tuning import block_rows
+from jaxcond.padding import is_spread, padded_size
+
+
+class Table:
+    """Chunks of one size, so that tables of any length share compiled code.
+
+    Attributes:
+        counts: The number of values in each column.
+        centre: Their mean.
+        scale: Their standard deviation. A constant column has zero, and is read as missing.
+    """
+
+    def __init__(self, table: Any, names: Any) -> None:
+        self.chunks = [table] if is_spread(table) else _chunks(np.asarray(table))
+        counts, sums, low, high = np.stack([_summary(chunk) for chunk in self.chunks], 1)
+        self.counts, low, high = counts.sum(0), low.min(0), high.max(0)
+        for bad, cause in (self.counts == 0, "has no values"), (np.isinf(high - low), "holds infinity"):
+            if bad.any():
+                column = int(bad.argmax())
+                raise ValueError(f"Column {names[column] if names else column!r} {cause}. Drop it or mend it.")
+        self.centre = np.where(high > low, sums.sum(0) / self.counts, low)
+        self.scale = high - low  # a first scale, in which squares cannot overflow
+        self.scale = self.scale * np.sqrt(self.total(_squares) / self.counts)
+
+    def total(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Add up `function(standardised rows, *args)` over the chunks."""
+        parts = (_apply(function, chunk, self.centre, self.scale, *args) for chunk in self.chunks)
+        return functools.reduce(lambda *pair: jax.tree.map(np.add, *pair), map(jax.device_get, parts))
+
+    def pair_counts(self) -> Float[np.ndarray, "d d"]:
+        """Return how many rows hold each pair of columns that vary."""
+        return self.total(_pairs)
+
+    def log_jacobian(self) -> float:
+        """Return what standardising adds to the log-likelihood."""
+        return self.counts @ np.log(np.where(self.scale > 0, self.scale, 1))
+
+
+def log_likelihood(rows: Float[Array, "n d"], gaussian: Gaussian) -> Array:
+    return log_density(gaussian, rows, ~jnp.isnan(rows)).sum()
+
+
+def _chunks(table: np.ndarray) -> list[Array]:
+    size = min(padded_size(len(table), 32), block_rows(table.shape[1], at_least=64))
+    parts = (table[start : start + size] for start in range(0, len(table), size))
+    return [jax.device_put(np.pad(x, [(0, size - len(x)), (0, 0)], constant_values=np.nan)) for x in parts]
+
+
+@jax.jit
+def _summary(rows: Array) -> Array:
+    seen = ~jnp.isnan(rows)
+    low, high = jnp.where(seen, rows, jnp.inf).min(0), jnp.where(seen, rows, -jnp.inf).max(0)
+    return jnp.stack([seen.sum(0).astype(rows.dtype), jnp.nansum(rows, 0), low, high])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(function: Callable[..., Any], rows: Array, centre: Array, scale: Array, *args: Any) -> Any:
+    return function((rows - centre[None]) / scale[None], *args)
+
+
+def _squares(rows: Array) -> Array:
+    return jnp.nansum(rows**2, 0)
+
+
+def _pairs(rows: Array) -> Array:
+    return gram_of((~jnp.isnan(rows)).astype(rows.dtype))

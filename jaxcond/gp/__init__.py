@@ -1,0 +1,1 @@
+"""Gaussian processes: models, likelihoods and posteriors, over interchangeable solvers."""

@@ -1,0 +1,128 @@
+"""Titsias's collapsed bound, from a few inducing points."""
+
+import operator
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxcond.errors import report
+from jaxcond.gp.solvers.base import Data, Evidence, Predictor, Solver, needs_preparing
+from jaxcond.gp.solvers.neighbors import coarse_to_fine, scaled_points
+from jaxcond.inputs import as_points
+from jaxcond.kernels.base import Kernel, Points
+from jaxcond.linalg.elimination import eliminate
+from jaxcond.linalg.products import diagonal, gram_of, matmul
+from jaxcond.linalg.rows import sum_rows
+from jaxcond.linalg.sharding import Shards, sum_shards
+from jaxcond.linalg.tolerances import resolution
+from jaxcond.linalg.tuning import block_rows
+from jaxcond.linalg.whitening import whitening
+from jaxcond.precision import is_eager
+
+# The default points are chosen from this many candidates for each.
+CANDIDATES = 20
+
+
+class Inducing(Solver):
+    """Summarise the data by the process at m points, in O(n m²) time and O(m²) memory.
+
+    The likelihood is then a lower bound, which `fit` raises by moving the points too. It takes any
+    kernel, suits smooth functions of many columns, and needs positive noise.
+
+    Args:
+        points: How many points to spread over the data, or their locations, of shape (m, d).
+    """
+
+    count: int = eqx.field(static=True)
+    points: Float[Array, "m d"] | None = eqx.field(metadata={"units": "location"})
+
+    takes_padding: ClassVar[bool] = False
+
+    def __init__(self, points: Any = 512) -> None:
+        self.points = as_points(points, "points") if np.ndim(points) else None
+        self.count = operator.index(points) if self.points is None else len(self.points)
+        if self.count < 1:
+            raise ValueError("`Inducing` needs at least one point.")
+
+    def prepared(self, kernel: Kernel, X: Any, y: Any) -> Solver:
+        if self.points is not None:
+            as_points(self.points, "points", X.shape[1])
+            return self
+        if not is_eager(kernel, X, y):
+            raise needs_preparing("Inducing")
+        rows = np.random.default_rng(0).permutation(len(X))
+        rows = rows[np.argsort(np.isnan(np.asarray(y))[rows], stable=True)]
+        X = np.asarray(X)[rows[: min(CANDIDATES * self.count, max(1, np.sum(~np.isnan(y))))]]
+        return Inducing(X[coarse_to_fine(scaled_points(kernel, X), self.count)])
+
+    def report_data(self, data: Data) -> Array:
+        return report(
+            jnp.any(data.noise == 0),
+            "`Inducing` needs positive noise. `Exact` can interpolate noise-free data.",
+        )
+
+    def _summarise(self, kernel: Kernel, data: Data) -> tuple[Evidence, "Summary"]:
+        points = jnp.asarray(self.points)
+        upper, order, share, _, semidefinite = whitening(kernel.matrix(points, points))
+        points, size = points[order], len(points)
+        sums, log_noise, signal, lost = sum_shards(_sum_terms, (kernel, points, upper), data)
+        capacitance = sums[:size, :size] + jnp.eye(size, dtype=sums.dtype)
+        wanted = ["log_determinant", "weights", "inverse_root"]
+        results = eliminate(capacitance, wanted, sums[size:, :size], trusted=True)
+        gram = sums[size:, size:] - matmul(results["weights"], sums[:size, size:])
+        # The bound charges for the variance that the inducing points leave unexplained.
+        unexplained = signal - diagonal(sums)[:size].sum()
+        unresolved = ~semidefinite | (lost > 0)
+        evidence = Evidence(results["log_determinant"] + log_noise + unexplained, gram, unresolved)
+        weights = matmul(upper, results["weights"].T)
+        return evidence, Summary(gram, share, points, weights, upper, results["inverse_root"])
+
+    def evidence(self, kernel: Kernel, data: Data) -> Evidence:
+        return self._summarise(kernel, data)[0]
+
+    def condition(self, kernel: Kernel, data: Data) -> tuple["Summary", Array, Array]:
+        evidence, summary = self._summarise(kernel, data)
+        return summary, evidence.unresolved, jnp.array(False)
+
+
+def _sum_terms(shards: Shards, shared: tuple[Kernel, Points, Array], data: Data) -> tuple[Array, ...]:
+    kernel, points, upper = shared
+    limit = resolution(len(data.X) * shards.count, data.X.dtype)
+
+    def terms(real: Array, *rows: Array) -> tuple[Array, ...]:
+        X, columns, noise, present = rows
+        weight = (real & present) / noise
+        whitened = jnp.hstack([matmul(kernel.matrix(X, points), upper), columns])
+        ratio = kernel.diagonal(X) * weight
+        scaled = whitened * ((real & present) / jnp.sqrt(noise))[:, None]
+        return gram_of(scaled), jnp.sum(real * jnp.log(noise)), ratio.sum(), jnp.sum(limit * ratio > 1)
+
+    return sum_rows(terms, tuple(data), block_rows(len(points) // 2, at_least=len(points)))
+
+
+class Summary(Predictor):
+    """The posterior of the process at the inducing points."""
+
+    points: Points
+    weights: Float[Array, "m c"]
+    upper: Float[Array, "m m"]  # whitens the prior there
+    root: Float[Array, "m m"]  # of the posterior covariance, in those coordinates
+
+    cheap_mean: ClassVar[bool] = True
+
+    @property
+    def width(self) -> int:
+        return len(self.points)
+
+    def moments(self, kernel: Kernel, X: Points, nearby: Any) -> tuple[Array, Array]:
+        cross = kernel.matrix(X, self.points)
+        whitened = matmul(cross, self.upper)
+        explained = jnp.sum(whitened**2 - matmul(whitened, self.root) ** 2, 1)
+        return matmul(cross, self.weights), kernel.diagonal(X) - explained
+
+    def covariance(self, kernel: Kernel, X: Points, nearby: Any) -> Array:
+        whitened = matmul(kernel.matrix(X, self.points), self.upper)
+        return kernel.matrix(X, X) - gram_of(whitened.T) + gram_of(matmul(whitened, self.root).T)

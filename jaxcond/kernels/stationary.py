@@ -1,0 +1,149 @@
+"""Kernels of the difference between two points. Below, r is its length in lengthscales."""
+
+import abc
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxcond.kernels.base import Kernel, Point
+from jaxcond.linalg.products import einsum
+from jaxcond.parameters import positive
+
+# Up to this many columns, a chain of additions fuses into one vectorised loop.
+MAX_UNROLLED_COLUMNS = 24
+
+
+def per_column(value: Any, name: str, x: Point) -> Array:
+    """Return a parameter as one number for each column."""
+    if jnp.shape(value) not in ((), (1,), x.shape):
+        raise ValueError(
+            f"`{name}` has shape {jnp.shape(value)}, but the kernel sees {len(x)} input column(s). "
+            "Give one number, or one for each column."
+        )
+    return jnp.broadcast_to(value, x.shape)
+
+
+def squared_distance(x1: Point, x2: Point, lengthscale: Any) -> Array:
+    """Return r². Subtracting before scaling keeps the digits of inputs with a large offset."""
+    weights = per_column(lengthscale, "lengthscale", x1) ** -2
+    if len(x1) > MAX_UNROLLED_COLUMNS:
+        return einsum("d,d->", weights, (x1 - x2) ** 2)
+    squares = [(x1[j] - x2[j]) ** 2 for j in range(len(x1))]
+    if jnp.size(lengthscale) == 1:
+        return functools.reduce(jnp.add, squares) * weights[0]
+    return functools.reduce(jnp.add, (square * weights[j] for j, square in enumerate(squares)))
+
+
+def _with_slope(value: Callable[..., Array], slope: Callable[..., Array]) -> Callable[..., Array]:
+    """Give a function of r² its derivative in closed form, where that of √ is infinite."""
+    function = jax.custom_jvp(value)
+    function.defjvps(lambda change, _, squared: slope(squared) * change)
+    return function
+
+
+_root = _with_slope(jnp.sqrt, lambda s: (s > 0) * 0.5 / _root(jnp.where(s > 0, s, 1)))
+_matern32 = _with_slope(
+    lambda s: (1 + _root(s)) * jnp.exp(-_root(s)), lambda s: -jnp.exp(-_root(s)) / 2
+)
+_matern52 = _with_slope(
+    lambda s: (1 + _root(s) + s / 3) * jnp.exp(-_root(s)), lambda s: -_matern32(s) / 6
+)
+
+
+class Radial(Kernel):
+    """`variance` times a function of r. A vector `lengthscale` gives one for each column."""
+
+    lengthscale: Any = positive(1.0, "input")
+    variance: Any = positive(1.0, "variance")
+
+    @abc.abstractmethod
+    def profile(self, squared: Array) -> Array:
+        """Return the correlation at r²."""
+
+    def evaluate(self, x1: Point, x2: Point) -> Array:
+        return self.variance * self.profile(squared_distance(x1, x2, self.lengthscale))
+
+
+class RBF(Radial):
+    """variance · exp(−r²/2). A vector `lengthscale` gives one for each column."""
+
+    def profile(self, squared: Array) -> Array:
+        return jnp.exp(-squared / 2)
+
+
+class Matern12(Radial):
+    """variance · exp(−r)."""
+
+    def profile(self, squared: Array) -> Array:
+        return jnp.exp(-_root(squared))
+
+
+class Matern32(Radial):
+    """variance · (1 + √3 r) exp(−√3 r)."""
+
+    def profile(self, squared: Array) -> Array:
+        return _matern32(3 * squared)
+
+
+class Matern52(Radial):
+    """variance · (1 + √5 r + 5r²/3) exp(−√5 r)."""
+
+    def profile(self, squared: Array) -> Array:
+        return _matern52(5 * squared)
+
+
+class RationalQuadratic(Radial):
+    """variance · (1 + r²/(2 alpha))^(−alpha)."""
+
+    alpha: Any = positive(1.0)
+
+    def profile(self, squared: Array) -> Array:
+        return jnp.exp(-self.alpha * jnp.log1p(squared * (0.5 / self.alpha)))
+
+
+class Spherical(Radial):
+    """variance · (1 − 3r/2 + r³/2) up to the range `lengthscale`, in at most three columns."""
+
+    def profile(self, squared: Array) -> Array:
+        return jnp.where(squared < 1, 1 - _root(squared) * (3 - squared) / 2, 0)
+
+    def evaluate(self, x1: Point, x2: Point) -> Array:
+        if len(x1) > 3:
+            raise ValueError(
+                f"`Spherical` is not a covariance in {len(x1)} columns. Pick at most three with "
+                "`dims=`, or use `Matern12`."
+            )
+        return super().evaluate(x1, x2)
+
+
+class DampedCosine(Radial):
+    """variance · exp(−r) · ∏ cos(2π (x − x′)/period), for quasi-periodic series."""
+
+    period: Any = positive(1.0, "input")
+
+    def profile(self, squared: Array) -> Array:
+        return jnp.exp(-_root(squared))
+
+    def evaluate(self, x1: Point, x2: Point) -> Array:
+        rate = 2 * math.pi / per_column(self.period, "period", x1)
+        waves = (jnp.cos((x1[j] - x2[j]) * rate[j]) for j in range(len(x1)))
+        return functools.reduce(jnp.multiply, waves, super().evaluate(x1, x2))
+
+
+class Periodic(Kernel):
+    """variance · ∏ exp(−2 sin²(π (x − x′)/period)/lengthscale²), a product over columns."""
+
+    lengthscale: Any = positive(1.0)
+    variance: Any = positive(1.0, "variance")
+    period: Any = positive(1.0, "input")
+
+    def evaluate(self, x1: Point, x2: Point) -> Array:
+        rate = math.pi / per_column(self.period, "period", x1)
+        weights = -2 / per_column(self.lengthscale, "lengthscale", x1) ** 2
+        terms = (jnp.sin((x1[j] - x2[j]) * rate[j]) ** 2 * weights[j] for j in range(len(x1)))
+        return self.variance * jnp.exp(functools.reduce(jnp.add, terms))

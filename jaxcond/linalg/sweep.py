@@ -1,0 +1,118 @@
+"""Invert a large positive definite matrix in place, working on its lower-triangle tiles only.
+
+The block sweep operator takes n³ flops, all in matrix products, and yields the Cholesky pivots on
+its way. Every step has the same shapes, so the loop compiles once for any size.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxcond.linalg.batching import largest
+from jaxcond.linalg.lapack import solve_lower
+from jaxcond.linalg.products import diagonal, einsum, matmul
+from jaxcond.linalg.tolerances import epsilon
+from jaxcond.linalg.tuning import tuning
+
+# LAPACK calls this small start no threads, which would go on spinning beside XLA's own.
+INNER_BLOCK = 16
+
+
+class Swept(NamedTuple):
+    """What sweeping a matrix A and some columns C leaves."""
+
+    tiles: Float[Array, "tiles h h"]  # of −A⁻¹
+    weights: Float[Array, "blocks h c"]  # A⁻¹ C
+    gram: Float[Array, "c c"]  # Cᵀ A⁻¹ C
+    pivots: Float[Array, "blocks h"]  # the diagonal of A's Cholesky factor
+
+
+def tiling(size: int) -> tuple[int, int]:
+    """Return the number of blocks and their height, which together cover `size` rows."""
+    # Tall tiles multiply faster, and short ones waste less on the diagonal.
+    target = min(tuning().tile_size, max(tuning().tile_size // 8, tuning().tile_size * (size / 5000) ** 0.6))
+    blocks = max(1, round(size / target))
+    return blocks, -(-size // (blocks * INNER_BLOCK)) * INNER_BLOCK
+
+
+def tile_positions(blocks: int) -> tuple[Array, Array]:
+    """Return the block row and the block column of each tile."""
+    rows, columns = np.tril_indices(blocks)
+    return jnp.asarray(rows, jnp.int32), jnp.asarray(columns, jnp.int32)
+
+
+def sweep(tiles: Float[Array, "tiles h h"], columns: Float[Array, "blocks h c"]) -> Swept:
+    """Sweep the matrix whose tiles lie at `tile_positions`."""
+    blocks, height, count = columns.shape
+    row_of, column_of = tile_positions(blocks)
+    numbers = jnp.arange(blocks, dtype=jnp.int32)
+
+    def step(k: Array, state: Swept) -> Swept:
+        low, high = jnp.minimum(numbers, k), jnp.maximum(numbers, k)
+        panel = state.tiles[high * (high + 1) // 2 + low]
+        panel = jnp.where((numbers < k)[:, None, None], panel.mT, panel)
+        own = (numbers == k)[:, None, None]
+        block, panel = panel[k], jnp.where(own, -jnp.eye(height, dtype=panel.dtype)[None], panel)
+        pivots, (panel, whitened) = _whiten(block, (lax.collapse(panel, 0, 2), state.weights[k].T))
+        panel = panel.reshape(blocks, height, height)
+
+        def update(tile: Array, i: Array, j: Array) -> Array:
+            return jnp.where((i == k) | (j == k), 0, tile) - matmul(panel[i], panel[j].T)
+
+        return Swept(
+            _update_tiles(update, state.tiles, row_of, column_of),
+            jnp.where(own, 0, state.weights) - einsum("bij,cj->bic", panel, whitened),
+            state.gram + matmul(whitened, whitened.T),
+            state.pivots.at[k].set(pivots),
+        )
+
+    start = Swept(tiles, columns, jnp.zeros((count, count), tiles.dtype), columns[..., 0])
+    return lax.fori_loop(jnp.int32(0), jnp.int32(blocks), step, start)
+
+
+def _update_tiles(update: Callable[..., Array], tiles: Array, *positions: Array) -> Array:
+    if tiles.size <= 4 * tuning().block_entries:
+        return jax.vmap(update)(tiles, *positions)
+
+    def step(index: Array, tiles: Array) -> Array:
+        return tiles.at[index].set(update(tiles[index], *(each[index] for each in positions)))
+
+    return lax.fori_loop(0, len(tiles), step, tiles)
+
+
+def _whiten(block: Array, sides: tuple[Array, ...]) -> tuple[Array, Any]:
+    """Return the diagonal of the block's factor L, and L⁻¹ times the rows of each side."""
+
+    def by_substitution() -> tuple[Array, Any]:
+        lower = lax.linalg.cholesky(block)
+        return diagonal(lower), [solve_lower(lower, side, invert=False) for side in sides]
+
+    if not tuning().loops_are_cheap:
+        return by_substitution()
+    pivots, inverse = _inverse_root(block)
+    # A product with the inverse is less accurate than substitution by L's condition number.
+    rough = ~jnp.all(pivots**2 > epsilon(block.dtype) ** 0.3 * diagonal(block))
+    return lax.cond(
+        largest(rough), by_substitution, lambda: (pivots, [matmul(side, inverse) for side in sides])
+    )
+
+
+def _inverse_root(block: Array) -> tuple[Array, Array]:
+    """Return the diagonal of L, and L⁻ᵀ, by eliminating the block above an identity."""
+    size = len(block)
+    identity = jnp.eye(INNER_BLOCK, dtype=block.dtype)
+
+    def step(work: Array, start: Array) -> tuple[Array, tuple[Array, Array]]:
+        rows = lax.dynamic_slice_in_dim(work, start, INNER_BLOCK)
+        lower = lax.linalg.cholesky(lax.dynamic_slice_in_dim(rows, start, INNER_BLOCK, 1))
+        rows = matmul(solve_lower(lower, identity).T, rows)
+        return work - matmul(rows[:, :size].T, rows), (diagonal(lower), rows[:, size:])
+
+    work = jnp.concatenate([block, jnp.eye(size, dtype=block.dtype)], 1)
+    _, (pivots, inverse) = lax.scan(step, work, jnp.arange(0, size, INNER_BLOCK))
+    return pivots.ravel(), inverse.reshape(size, size).T
