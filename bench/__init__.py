@@ -1,0 +1,1 @@
+"""Benchmarks: each job beside its peers, in one run. See docs/performance.md."""
