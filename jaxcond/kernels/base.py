@@ -70,11 +70,18 @@ class Kernel(eqx.Module):
         return jnp.reshape(self.evaluate(self.columns(x1), self.columns(x2)), ())
 
     def matrix(self, X1: Points, X2: Points) -> Float[Array, "n m"]:
-        # With the points along the last axis, each column is a contiguous vector.
-        return jax.vmap(jax.vmap(self.pair, (None, 1)), (1, None))(X1.T, X2.T)
+        # A subclass that redefines `evaluate` alone must not inherit a shortcut past it.
+        author = next(kind for kind in type(self).__mro__ if "evaluate" in vars(kind))
+        table = type(self).table if "table" in vars(author) else Kernel.table
+        return table(self, self.columns(X1), self.columns(X2))
+
+    def table(self, X1: Points, X2: Points) -> Float[Array, "n m"]:
+        """Return `evaluate` for all pairs of rows."""
+        table = jax.vmap(jax.vmap(self.evaluate, (None, 0)), (0, None))(X1, X2)
+        return table.reshape(len(X1), len(X2))
 
     def diagonal(self, X: Points) -> Float[Array, " n"]:
-        return jax.vmap(self.pair, 1)(X.T, X.T)
+        return jax.vmap(self.pair)(X, X)
 
     def report_domain(self, X: Points) -> Bool[Array, ""]:
         """Report points at which the kernel is not defined, given the columns that it sees."""
@@ -93,6 +100,16 @@ class Constant(Kernel):
 class Combination(Kernel):
     parts: tuple[Kernel, ...]
 
+    @staticmethod
+    @abc.abstractmethod
+    def combine(first: Array, second: Array) -> Array: ...
+
+    def evaluate(self, x1: Point, x2: Point) -> Array:
+        return functools.reduce(self.combine, (part.pair(x1, x2) for part in self.parts))
+
+    def table(self, X1: Points, X2: Points) -> Array:
+        return functools.reduce(self.combine, (part.matrix(X1, X2) for part in self.parts))
+
     def report_domain(self, X: Points) -> Array:
         flags = (part.report_domain(part.columns(X)) for part in self.parts)
         return functools.reduce(jnp.logical_or, flags)
@@ -101,15 +118,13 @@ class Combination(Kernel):
 class Sum(Combination):
     """The result of `k1 + k2 + ...`, which keeps its terms in `parts`."""
 
-    def evaluate(self, x1: Point, x2: Point) -> Array:
-        return functools.reduce(jnp.add, (part.pair(x1, x2) for part in self.parts))
+    combine = staticmethod(operator.add)
 
 
 class Product(Combination):
     """The result of `k1 * k2 * ...`, which keeps its factors in `parts`."""
 
-    def evaluate(self, x1: Point, x2: Point) -> Array:
-        return functools.reduce(jnp.multiply, (part.pair(x1, x2) for part in self.parts))
+    combine = staticmethod(operator.mul)
 
 
 def inverse_lengths(kernel: Kernel, columns: int) -> Float[Array, " columns"]:

@@ -11,6 +11,8 @@ from jaxtyping import Array, Float
 from jaxcond.kernels.base import Constant, Kernel, Product, Sum
 from jaxcond.kernels.nonstationary import Brownian
 from jaxcond.kernels.stationary import DampedCosine, Matern12, Matern32, Matern52
+from jaxcond.linalg.entries import Entries, stacked
+from jaxcond.linalg.lanes import total
 
 # Each drift, in units of its decay rate, is in a basis whose stationary covariance is the identity.
 _A, _B = math.sqrt(1 / 3), math.sqrt(8 / 3)
@@ -24,11 +26,14 @@ _SIZES |= {Constant: 1, Brownian: 1, DampedCosine: 2}
 
 
 class Markov(NamedTuple):
-    """A state z with f = readout · z, at a batch of times. The batch axis is last."""
+    """A state z with f = readout · z, at a batch of times. Each entry is a vector over the batch."""
 
-    transition: Float[Array, "s s batch"]  # from the time before
-    covariance: Float[Array, "s batch"]  # of z with f, under the prior
+    transition: Entries  # (s, s), from the time before
+    covariance: Entries  # (s,), of z with f under the prior
     readout: Float[np.ndarray, " s"]
+
+    def as_arrays(self, times: Array) -> Any:
+        return stacked(self.transition, times), stacked(self.covariance, times), self.readout
 
 
 def state_size(kernel: Kernel, in_product: bool = False) -> float:
@@ -50,41 +55,38 @@ def markov(kernel: Any, times: Float[Array, " batch"], gaps: Float[Array, " batc
     if isinstance(kernel, Brownian):
         variance *= times - kernel.origin
     transition = _transition(kernel, gaps)
-    readout = np.eye(len(transition), dtype=times.dtype)[0]
-    return Markov(transition, readout[:, None] * variance[None], readout)
+    zeros = [0] * (len(transition) - 1)
+    return Markov(transition, Entries.of([variance, *zeros], (len(transition),)), np.array([1, *zeros]))
 
 
-def _transition(kernel: Any, gaps: Array) -> Array:
-    def times(matrix: Any, factor: Array) -> Array:
-        return np.asarray(matrix, gaps.dtype)[:, :, None] * factor[None, None]
-
+def _transition(kernel: Any, gaps: Array) -> Any:
     if isinstance(kernel, Constant | Brownian):
-        return times([[1]], jnp.ones_like(gaps))
+        return Entries.of([1], (1, 1))
     rate = 1 / jnp.reshape(kernel.lengthscale, ())
     if isinstance(kernel, DampedCosine):
         decay, angle = jnp.exp(-rate * gaps), gaps * (2 * math.pi / jnp.reshape(kernel.period, ()))
-        return times(np.eye(2), decay * jnp.cos(angle)) + times([[0, -1], [1, 0]], decay * jnp.sin(angle))
+        cosine, sine = decay * jnp.cos(angle), decay * jnp.sin(angle)
+        return Entries.of([cosine, -sine, sine, cosine], (2, 2))
     size = _SIZES[type(kernel)]
     scaled = gaps * (math.sqrt(2 * size - 1) * rate)
     # The drift plus the identity is nilpotent, so the exponential's series ends.
     nilpotent = np.array(_DRIFTS[type(kernel)]) + np.eye(size)
-    terms = (
-        times(np.linalg.matrix_power(nilpotent, k) / math.factorial(k), scaled**k * jnp.exp(-scaled))
-        for k in range(size)
+    series = np.array([np.linalg.matrix_power(nilpotent, k) / math.factorial(k) for k in range(size)])
+    terms = [scaled**k * jnp.exp(-scaled) for k in range(size)]
+    entries = (
+        total(float(weight) * term for weight, term in zip(weights, terms, strict=True) if weight)
+        for weights in series.reshape(size, -1).T
     )
-    return functools.reduce(jnp.add, terms)
+    return Entries.of(entries, (size, size))
 
 
-def _add(a: Markov, b: Markov) -> Markov:
-    first = jnp.pad(a.transition, [(0, len(b.readout))] * 2 + [(0, 0)])
-    second = jnp.pad(b.transition, [(len(a.readout), 0)] * 2 + [(0, 0)])
-    covariance = jnp.concatenate([a.covariance, b.covariance])
-    return Markov(first + second, covariance, np.concatenate([a.readout, b.readout]))
+def _add(a: Markov, b: Markov) -> Any:
+    corner = np.zeros((len(a.readout), len(b.readout)), object)
+    transition = np.block([[a.transition, corner], [corner.T, b.transition]])
+    covariance = np.concatenate([a.covariance, b.covariance])
+    return Markov(transition.view(Entries), covariance.view(Entries), np.append(a.readout, b.readout))
 
 
 def _multiply(a: Markov, b: Markov) -> Markov:
-    readout = np.kron(a.readout, b.readout)
-    size = len(readout)
-    transition = a.transition[:, None, :, None] * b.transition[None, :, None, :]
-    covariance = a.covariance[:, None] * b.covariance[None, :]
-    return Markov(transition.reshape(size, size, -1), covariance.reshape(size, -1), readout)
+    parts: Any = map(np.kron, a, b)
+    return Markov(*parts)

@@ -1,6 +1,5 @@
 """Kernels that depend on where two points are, and not only on their difference."""
 
-import functools
 from typing import Any
 
 import equinox as eqx
@@ -12,7 +11,7 @@ from jaxcond.errors import report
 from jaxcond.inputs import as_floats, as_parameter
 from jaxcond.kernels.base import Kernel, Point, Points
 from jaxcond.kernels.stationary import per_column
-from jaxcond.linalg.products import matmul
+from jaxcond.linalg.products import einsum, matmul
 from jaxcond.parameters import positive
 
 
@@ -22,8 +21,7 @@ class Linear(Kernel):
     variance: Any = positive(1.0, "variance")
 
     def evaluate(self, x1: Point, x2: Point) -> Array:
-        weights = per_column(self.variance, "variance", x1)
-        return functools.reduce(jnp.add, (x1[j] * x2[j] * weights[j] for j in range(len(x1))))
+        return einsum("d,d->", x1 * per_column(self.variance, "variance", len(x1)), x2)
 
 
 class Brownian(Kernel):

@@ -44,6 +44,6 @@ def _radial(
     if freedom < math.inf:
         normals = jax.random.normal(scale_key, (*shape, int(freedom)), point.dtype)
         frequencies *= jax.lax.rsqrt(jnp.mean(normals**2, -1, keepdims=True))
-    frequencies /= per_column(kernel.lengthscale, "lengthscale", point)[None, None]
+    frequencies /= per_column(kernel.lengthscale, "lengthscale", len(point))[None, None]
     amplitudes = jnp.full(shape[1], jnp.sqrt(kernel.variance / shape[1]), point.dtype)
     return matmul(frequencies, picks.T), amplitudes

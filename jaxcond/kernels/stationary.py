@@ -10,33 +10,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxcond.kernels.base import Kernel, Point
-from jaxcond.linalg.products import einsum
+from jaxcond.kernels.base import Kernel, Point, Points
+from jaxcond.kernels.distance import squared_distances
 from jaxcond.parameters import positive
 
-# Up to this many columns, a chain of additions fuses into one vectorised loop.
-MAX_UNROLLED_COLUMNS = 24
 
-
-def per_column(value: Any, name: str, x: Point) -> Array:
+def per_column(value: Any, name: str, columns: int) -> Array:
     """Return a parameter as one number for each column."""
-    if jnp.shape(value) not in ((), (1,), x.shape):
+    if jnp.shape(value) not in ((), (1,), (columns,)):
         raise ValueError(
-            f"`{name}` has shape {jnp.shape(value)}, but the kernel sees {len(x)} input column(s). "
+            f"`{name}` has shape {jnp.shape(value)}, but the kernel sees {columns} input column(s). "
             "Give one number, or one for each column."
         )
-    return jnp.broadcast_to(value, x.shape)
-
-
-def squared_distance(x1: Point, x2: Point, lengthscale: Any) -> Array:
-    """Return r². Subtracting before scaling keeps the digits of inputs with a large offset."""
-    weights = per_column(lengthscale, "lengthscale", x1) ** -2
-    if len(x1) > MAX_UNROLLED_COLUMNS:
-        return einsum("d,d->", weights, (x1 - x2) ** 2)
-    squares = [(x1[j] - x2[j]) ** 2 for j in range(len(x1))]
-    if jnp.size(lengthscale) == 1:
-        return functools.reduce(jnp.add, squares) * weights[0]
-    return functools.reduce(jnp.add, (square * weights[j] for j, square in enumerate(squares)))
+    return jnp.broadcast_to(value, (columns,))
 
 
 def _with_slope(value: Callable[..., Array], slope: Callable[..., Array]) -> Callable[..., Array]:
@@ -66,7 +52,11 @@ class Radial(Kernel):
         """Return the correlation at r²."""
 
     def evaluate(self, x1: Point, x2: Point) -> Array:
-        return self.variance * self.profile(squared_distance(x1, x2, self.lengthscale))
+        return self.table(x1[None], x2[None])[0, 0]
+
+    def table(self, X1: Points, X2: Points) -> Array:
+        weights = per_column(self.lengthscale, "lengthscale", X1.shape[1]) ** -2
+        return jnp.reshape(self.variance, ()) * self.profile(squared_distances(X1, X2, weights))
 
 
 class RBF(Radial):
@@ -112,13 +102,13 @@ class Spherical(Radial):
     def profile(self, squared: Array) -> Array:
         return jnp.where(squared < 1, 1 - _root(squared) * (3 - squared) / 2, 0)
 
-    def evaluate(self, x1: Point, x2: Point) -> Array:
-        if len(x1) > 3:
+    def table(self, X1: Points, X2: Points) -> Array:
+        if X1.shape[1] > 3:
             raise ValueError(
-                f"`Spherical` is not a covariance in {len(x1)} columns. Pick at most three with "
-                "`dims=`, or use `Matern12`."
+                f"`Spherical` is not a covariance in {X1.shape[1]} columns. Pick at most three "
+                "with `dims=`, or use `Matern12`."
             )
-        return super().evaluate(x1, x2)
+        return super().table(X1, X2)
 
 
 class DampedCosine(Radial):
@@ -129,10 +119,10 @@ class DampedCosine(Radial):
     def profile(self, squared: Array) -> Array:
         return jnp.exp(-_root(squared))
 
-    def evaluate(self, x1: Point, x2: Point) -> Array:
-        rate = 2 * math.pi / per_column(self.period, "period", x1)
-        waves = (jnp.cos((x1[j] - x2[j]) * rate[j]) for j in range(len(x1)))
-        return functools.reduce(jnp.multiply, waves, super().evaluate(x1, x2))
+    def table(self, X1: Points, X2: Points) -> Array:
+        rate = 2 * math.pi / per_column(self.period, "period", X1.shape[1])
+        waves = (jnp.cos((X1[:, j, None] - X2[None, :, j]) * rate[j]) for j in range(len(rate)))
+        return functools.reduce(jnp.multiply, waves, super().table(X1, X2))
 
 
 class Periodic(Kernel):
@@ -143,7 +133,7 @@ class Periodic(Kernel):
     period: Any = positive(1.0, "input")
 
     def evaluate(self, x1: Point, x2: Point) -> Array:
-        rate = math.pi / per_column(self.period, "period", x1)
-        weights = -2 / per_column(self.lengthscale, "lengthscale", x1) ** 2
+        rate = math.pi / per_column(self.period, "period", len(x1))
+        weights = -2 / per_column(self.lengthscale, "lengthscale", len(x1)) ** 2
         terms = (jnp.sin((x1[j] - x2[j]) * rate[j]) ** 2 * weights[j] for j in range(len(x1)))
         return self.variance * jnp.exp(functools.reduce(jnp.add, terms))

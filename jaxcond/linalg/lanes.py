@@ -5,6 +5,7 @@ elementwise. Each step ends in a division, which stops XLA from recomputing it i
 """
 
 import functools
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -20,9 +21,9 @@ from jaxcond.linalg.tuning import chunk_rows
 Whitened = list[Float[Array, "vectors batch"]]  # one array for each coordinate
 
 
-def total(terms: Iterable[Array]) -> Array:
+def total(terms: Iterable[Any]) -> Any:
     """Sum as a chain of additions, which fuses and vectorises where a reduction would not."""
-    return functools.reduce(lax.add, terms)
+    return functools.reduce(operator.add, terms)
 
 
 def _part(array: Array, start: int, stop: int | None = None) -> Array:

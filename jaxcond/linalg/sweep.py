@@ -4,7 +4,7 @@ The block sweep operator takes n³ flops, all in matrix products, and yields the
 its way. Every step has the same shapes, so the loop compiles once for any size.
 """
 
-from collections.abc import Callable
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -35,9 +35,10 @@ class Swept(NamedTuple):
 def tiling(size: int) -> tuple[int, int]:
     """Return the number of blocks and their height, which together cover `size` rows."""
     # Tall tiles multiply faster, and short ones waste less on the diagonal.
-    target = min(tuning().tile_size, max(tuning().tile_size // 8, tuning().tile_size * (size / 5000) ** 0.6))
-    blocks = max(1, round(size / target))
-    return blocks, -(-size // (blocks * INNER_BLOCK)) * INNER_BLOCK
+    tallest = tuning().tile_size
+    least = max(1, round(size / np.clip(tallest * (size / 6000) ** 0.65, tallest // 8, tallest)))
+    options = [(n, -(-size // (n * INNER_BLOCK)) * INNER_BLOCK) for n in range(least, least * 5 // 4 + 1)]
+    return min(options, key=math.prod)
 
 
 def tile_positions(blocks: int) -> tuple[Array, Array]:
@@ -61,11 +62,14 @@ def sweep(tiles: Float[Array, "tiles h h"], columns: Float[Array, "blocks h c"])
         pivots, (panel, whitened) = _whiten(block, (lax.collapse(panel, 0, 2), state.weights[k].T))
         panel = panel.reshape(blocks, height, height)
 
-        def update(tile: Array, i: Array, j: Array) -> Array:
-            return jnp.where((i == k) | (j == k), 0, tile) - matmul(panel[i], panel[j].T)
+        def update(index: Array, tiles: Array) -> Array:
+            i, j = _at(row_of, index), _at(column_of, index)
+            kept = jnp.where((i == k) | (j == k), 0, _at(tiles, index))
+            tile = kept - matmul(_at(panel, i), _at(panel, j).T)
+            return lax.dynamic_update_index_in_dim(tiles, tile, index, 0, allow_negative_indices=False)
 
         return Swept(
-            _update_tiles(update, state.tiles, row_of, column_of),
+            lax.fori_loop(0, len(tiles), update, state.tiles),
             jnp.where(own, 0, state.weights) - einsum("bij,cj->bic", panel, whitened),
             state.gram + matmul(whitened, whitened.T),
             state.pivots.at[k].set(pivots),
@@ -75,14 +79,8 @@ def sweep(tiles: Float[Array, "tiles h h"], columns: Float[Array, "blocks h c"])
     return lax.fori_loop(jnp.int32(0), jnp.int32(blocks), step, start)
 
 
-def _update_tiles(update: Callable[..., Array], tiles: Array, *positions: Array) -> Array:
-    if tiles.size <= 4 * tuning().block_entries:
-        return jax.vmap(update)(tiles, *positions)
-
-    def step(index: Array, tiles: Array) -> Array:
-        return tiles.at[index].set(update(tiles[index], *(each[index] for each in positions)))
-
-    return lax.fori_loop(0, len(tiles), step, tiles)
+def _at(array: Array, index: Array) -> Array:
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
 def _whiten(block: Array, sides: tuple[Array, ...]) -> tuple[Array, Any]:

@@ -27,7 +27,7 @@ CPU = Tuning(
     careful_rows=16,
     subset_rows=64,
     tile_size=512,
-    segments=504,
+    segments=1000,
     loops_are_cheap=True,
 )
 # Sized so that each step keeps a large device busy within a few hundred megabytes.

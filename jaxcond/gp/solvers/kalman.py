@@ -10,13 +10,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxcond.kernels.base import Kernel
 from jaxcond.kernels.markov import markov, state_size
+from jaxcond.linalg.entries import Entries, halved, mirrored, product, scaled, split, stacked, transposed
 from jaxcond.linalg.lanes import total
-from jaxcond.linalg.tuning import tuning
+from jaxcond.linalg.tuning import CPU, tuning
+
+# Up to this many entries in the mean, the filter keeps each as a vector of its own.
+MAX_SEPARATE_ENTRIES = 24
 
 
 class Series(NamedTuple):
@@ -39,23 +44,15 @@ class Segment(NamedTuple):
     share: Float[Array, " segments"]  # the least share of a variance that was left at a pivot
 
 
-def product(a: Array, b: Array) -> Array:
-    """Multiply the matrices in the first two axes."""
-    return total(a[:, j, None] * b[None, j] for j in range(a.shape[1]))
-
-
-def transposed(a: Array) -> Array:
-    return a.swapaxes(0, 1)
-
-
-def read(readout: Any, state: Array) -> Array:
+def read(readout: Any, state: Any) -> Any:
     """Return the process value in each column of `state`."""
     return total(state[j] for j in readout.nonzero()[0])
 
 
 def fold(rows: Array, mode: str = "constant") -> Array:
     """Cut the rows into segments, padding the last."""
-    segments = min(tuning().segments, 8 * math.ceil(len(rows) ** 0.5 / 8))
+    # An odd multiple of eight fills vector lanes, yet spreads its strides over the cache sets.
+    segments = min(tuning().segments, 16 * int(len(rows) ** 0.5 / 10 * tuning().segments / CPU.segments) + 8)
     steps = -(-len(rows) // segments)
     rows = jnp.pad(rows, [(0, steps * segments - len(rows))] + [(0, 0)] * (rows.ndim - 1), mode)
     return jnp.moveaxis(rows.reshape(segments, steps, *rows.shape[1:]), 0, -1)
@@ -76,31 +73,54 @@ def empty(kernel: Kernel, series: Series) -> Segment:
 
 def advance(kernel: Kernel, segment: Segment, point: Series, tilt: Any = None) -> Segment:
     """Take in one more point. `tilt` is added to the predicted mean and deviation."""
-    transition, prior, readout = markov(kernel, point.times, point.gaps)
+    form, separate = markov(kernel, point.times, point.gaps), isinstance(segment.mean, Entries)
+    transition, prior, readout = form if separate else form.as_arrays(point.times)
+
+    def widened(columns: Array) -> Any:
+        """The state before the segment has no data of its own."""
+        unknown = segment.mean.shape[1] - columns.shape[1]
+        if separate:
+            return np.hstack([split(columns), np.zeros((len(columns), unknown), object)]).view(Entries)
+        return jnp.pad(columns, [(0, 0), (0, unknown), (0, 0)])
+
     mean = product(transition, segment.mean)
-    deviation = product(product(transition, segment.deviation), transposed(transition))
-    unknown = [(0, mean.shape[1] - len(point.columns)), (0, 0)]
+    deviation = product(product(transition, mirrored(segment.deviation)), transposed(transition))
     if tilt is not None:
-        mean, deviation = mean + jnp.pad(tilt[0], [(0, 0), *unknown]), deviation + tilt[1]
+        mean, deviation = mean + widened(tilt[0]), deviation + (split(tilt[1]) if separate else tilt[1])
+    deviation = mirrored(deviation)
     covariance = read(readout, deviation) + prior
     variance = jnp.where(point.present, read(readout, covariance) + point.noise, 1)
     weight = point.present / variance
-    surprise = jnp.pad(point.columns, unknown) - read(readout, mean)
+    surprise = widened(point.columns[None]) - read(readout, mean)[None]
+    gain = scaled(covariance[:, None], weight)
     share = jnp.where(point.present, variance / (read(readout, prior) + point.noise), 1)
     return Segment(
-        mean + covariance[:, None] * surprise[None] * weight[None, None],
-        deviation - covariance[:, None] * covariance[None] * weight[None, None],
-        segment.gram + surprise[:, None] * surprise[None] * weight[None, None],
+        mean + gain * surprise,
+        halved(deviation - gain * covariance[None]),
+        halved(mirrored(segment.gram) + scaled(transposed(surprise), weight) * surprise),
         segment.log_determinant + jnp.log(variance),
         jnp.minimum(segment.share, lax.stop_gradient(share)),
     )
 
 
+def run(kernel: Kernel, start: Segment, series: Series, tilts: Any = None) -> tuple[Segment, Any]:
+    """Advance each segment through its points. Also return the mean and deviation after each."""
+    lanes, count = start.share, series.columns.shape[1]
+    if math.prod(start.mean.shape[:2]) <= MAX_SEPARATE_ENTRIES:
+        start = Segment(split(start.mean), *(halved(split(x)) for x in start[1:3]), *start[3:])
+
+    def step(segment: Segment, inputs: Any) -> tuple[Segment, Any]:
+        segment = advance(kernel, segment, *inputs)
+        return segment, (stacked(segment.mean[:, :count], lanes), stacked(mirrored(segment.deviation), lanes))
+
+    end, states = lax.scan(jax.checkpoint(step, prevent_cse=False), start, (series, tilts))
+    return Segment(stacked(end.mean, lanes), *(stacked(mirrored(x), lanes) for x in end[1:3]), *end[3:]), states
+
+
 def filter_segments(kernel: Kernel, series: Series, tilts: Any = None) -> Segment:
     """Return, for each segment, what all the data up to its end say."""
     nothing = empty(kernel, series)
-    step = jax.checkpoint(lambda *args: (advance(kernel, args[0], *args[1]), None), prevent_cse=False)
-    segments, _ = lax.scan(step, nothing, (series, tilts))
+    segments, _ = run(kernel, nothing, series, tilts)
 
     def double(segments: Segment, reach: Array) -> tuple[Segment, None]:
         return _join(shifted(segments, nothing, reach), segments), None

@@ -10,10 +10,11 @@ from jaxtyping import Array, Float, Int
 
 from jaxcond.gp.solvers import kalman
 from jaxcond.gp.solvers.base import Data, Evidence, Invertible, Solver
-from jaxcond.gp.solvers.kalman import Segment, Series, product, read, transposed
+from jaxcond.gp.solvers.kalman import Segment, Series, read
 from jaxcond.kernels.base import Combination, Constant, Kernel, Points
 from jaxcond.kernels.markov import markov, state_size
 from jaxcond.linalg.batching import largest
+from jaxcond.linalg.entries import product, transposed
 from jaxcond.linalg.rows import scan_rows
 from jaxcond.linalg.tolerances import epsilon, resolution
 
@@ -107,12 +108,8 @@ def _smooth(kernel: Kernel, data: Data, order: Array) -> tuple["Smoother", Array
     tilts = tuple(jnp.zeros((len(series.times), *shape), data.X.dtype) for shape in shapes)
     slopes, prefixes = jax.grad(total, (0, 1, 2), has_aux=True)(tilts, series.columns, series.noise)
     (pull, information), weights, precisions = slopes
-
-    def step(segment: Segment, point: Series) -> tuple[Segment, Any]:
-        segment = kalman.advance(kernel, segment, point)
-        return segment, (segment.mean[:, :count], segment.deviation)
-
-    _, filtered = lax.scan(step, kalman.shifted(prefixes, nothing, 1), series)
+    information = (information + information.swapaxes(1, 2)) / 2
+    _, filtered = kalman.run(kernel, kalman.shifted(prefixes, nothing, 1), series)
     per_point = (*filtered, -pull / faint, information, weights / faint, precisions)
     _, gram, unresolved = _evidence(prefixes, data)
     unfolded = (kalman.unfold(x, size) for x in per_point)
@@ -143,7 +140,7 @@ class Smoother(Invertible):
             exists = (index >= 0) & (index < len(known))
             gaps = jnp.where(exists, sign * (times - jnp.take(known, index, mode="clip")), 0)
             values = (jnp.moveaxis(jnp.take(x, index, 0, mode="clip"), 0, -1) for x in arrays)
-            return markov(kernel, times, gaps), [jnp.where(exists[None, None], x, 0) for x in values]
+            return markov(kernel, times, gaps).as_arrays(times), [jnp.where(exists[None, None], x, 0) for x in values]
 
         (arrive, prior, readout), (mean, deviation) = side(after - 1, 1, self.mean, self.deviation)
         (leave, _, _), (pull, information) = side(after, -1, self.pull, self.information)
