@@ -34,7 +34,8 @@ def exact(cov, x):
 
 def lapack(cov, x):
     solve = functools.partial(scipy.linalg.solve_triangular, lower=True)
-    return textbook(cov, x, np.linalg.cholesky, solve, np.log)
+    # NumPy's Cholesky would work in float64 whatever the dtype.
+    return textbook(cov, x, functools.partial(scipy.linalg.cholesky, lower=True), solve, np.log)
 
 
 @functools.cache
@@ -96,7 +97,7 @@ PATHS = {
     "a batch in vector lanes": _by_conditioning,
     "rank-revealing": functools.partial(_each, _singular),
     "masked, few rows": functools.partial(_each, functools.partial(_by_imputing, 1)),
-    "masked, many rows": functools.partial(_each, functools.partial(_by_imputing, 20_000)),
+    "masked, many rows": functools.partial(_each, functools.partial(_by_imputing, 2100)),
     "observe": functools.partial(_each, _by_observing),
     "Gaussian process": functools.partial(_each, _by_process),
 }

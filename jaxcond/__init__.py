@@ -18,3 +18,11 @@ from jaxcond.gp.paths import sample_paths
 from jaxcond.gp.posterior import Posterior, posterior, update
 from jaxcond.gp.prediction import cross_validate, predict
 from jaxcond.parameters import constrain, unconstrain
+
+__all__ = [
+    "GP", "Blocks", "Cholesky", "Fit", "Gaussian", "LowRank", "Marginals", "PerOutput", "Posterior", "Precision", "Trend",
+    "affine", "block_inverse", "condition", "constrain", "cross_validate", "entropy", "fit", "fit_gaussian", "impute",
+    "kernels", "kl_divergence", "leave_one_out", "log_density", "log_marginal_likelihood", "marginal", "mutual_information",
+    "observe", "partition", "posterior", "predict", "prepare", "sample", "sample_paths", "schur_complement", "solvers",
+    "unconstrain", "update",
+]

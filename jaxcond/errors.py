@@ -14,6 +14,10 @@ from jax.experimental import checkify
 from jaxtyping import Array, Bool
 
 _reports: contextvars.ContextVar[list[tuple[str, Array]]] = contextvars.ContextVar("reports")
+_first_attempt = contextvars.ContextVar("first_attempt", default=False)
+_DOUBT = "A matrix needs the careful path."
+# Its result is a tracer exactly when the caller is being compiled.
+_probe = jax.jit(lambda: 0)
 
 
 class _Verdict(eqx.Module):
@@ -26,6 +30,11 @@ class _Verdict(eqx.Module):
 def is_traced(*trees: Any) -> bool:
     """Return whether any leaf belongs to a JAX transform."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def is_eager(*trees: Any) -> bool:
+    """Return whether computations on these arguments give concrete arrays."""
+    return not is_traced(trees) and not is_traced(_probe())
 
 
 def report(bad: Bool[Array, "*batch"], message: str) -> Bool[Array, "*batch"]:
@@ -55,21 +64,44 @@ def collecting() -> Iterator[list[tuple[str, Array]]]:
         _reports.reset(token)
 
 
-def checked(function: Callable[..., Any], static: tuple[str, ...] = ()) -> Callable[..., Any]:
-    """Jit `function` and act on what it reports. `static` names its static keyword arguments."""
+def is_first_attempt() -> bool:
+    """Return whether `report_doubt` will bring a second, careful attempt."""
+    return _first_attempt.get()
 
-    @functools.partial(jax.jit, static_argnames=static)
-    @functools.wraps(function)
-    def compiled(*args: Any, **kwargs: Any) -> tuple[Any, _Verdict]:
-        with collecting() as reports:
-            result = function(*args, **kwargs)
+
+def report_doubt(doubtful: Bool[Array, "*batch"]) -> None:
+    if is_first_attempt():
+        report(doubtful, _DOUBT)
+
+
+def checked(function: Callable[..., Any], static: tuple[str, ...] = ()) -> Callable[..., Any]:
+    """Jit `function` and act on what it reports. `static` names its static keyword arguments.
+
+    An eager call first tries a version without the code for singular matrices, which would take
+    most of the compile time and is seldom needed.
+    """
+
+    def attempt(*args: Any, first_attempt: bool, **kwargs: Any) -> tuple[Any, _Verdict]:
+        token = _first_attempt.set(first_attempt)
+        try:
+            with collecting() as reports:
+                result = function(*args, **kwargs)
+        finally:
+            _first_attempt.reset(token)
         return result, _verdict(reports)
+
+    attempt.__name__ = function.__name__  # names it in profiles and logs
+    compiled = jax.jit(attempt, static_argnames=(*static, "first_attempt"))
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        result, verdict = compiled(*args, **kwargs)
-        if verdict.checks and not is_traced(result, verdict):
-            _raise_failure(verdict)
+        eager = is_eager(args)
+        result, verdict = compiled(*args, first_attempt=eager, **kwargs)
+        if not eager or not verdict.checks or is_traced(verdict.failure):
+            return result
+        if np.asarray(verdict.failure)[0] and any(check[0] == _DOUBT for check in verdict.checks):
+            result, verdict = compiled(*args, first_attempt=False, **kwargs)
+        _raise_failure(verdict)
         return result
 
     return call

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcond.precision import is_eager
+from jaxcond.errors import is_eager
 
 
 def padded_size(count: int, smallest: int = 1) -> int:

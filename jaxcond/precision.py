@@ -7,15 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcond.errors import is_traced
-
-# Its result is a tracer exactly when the caller is being compiled.
-_probe = jax.jit(lambda: 0)
-
-
-def is_eager(*trees: Any) -> bool:
-    """Return whether computations on these arguments give concrete arrays."""
-    return not is_traced(trees, _probe())
+from jaxcond.errors import is_eager, is_traced
 
 
 def in_precision(function: Callable[..., Any], *args: Any, like: Any, keep: bool = True) -> Any:

@@ -1,6 +1,5 @@
 """Hard but ordinary inputs to Gaussian processes, and published answers."""
 
-import contextlib
 import pickle
 
 import jax

@@ -21,6 +21,8 @@ def test_small_example_compiles_once(dtype):
     cov = np.array([[1, 0.5], [0.5, 1]], dtype)
     x = np.array([[1, NAN], [NAN, 2], [NAN, NAN], [1, 2]], dtype)
 
+    chex.clear_trace_counter()
+
     @jax.jit
     @chex.assert_max_traces(1)
     def everything(cov, x):

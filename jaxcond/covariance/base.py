@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxcond.errors import checked, poison, report
+from jaxcond.errors import checked, poison, report, report_doubt
 from jaxcond.inputs import as_floats
 from jaxcond.linalg.indices import Indices
 from jaxcond.linalg.products import symmetrize
@@ -121,6 +121,7 @@ def report_fault(fault: Array, name: str = "covariance") -> Array:
         f"The {name} is not positive semidefinite: a pivot or a conditional variance is negative "
         "beyond rounding. If it was estimated pair by pair from data with gaps, use `fit_gaussian`.",
     )
+    report_doubt(fault == Fault.DOUBTFUL.value)
     return fault > 0
 
 

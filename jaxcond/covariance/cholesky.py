@@ -7,11 +7,12 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxcond.covariance.base import Evidence, as_square
-from jaxcond.covariance.dense import DENSITY, Square, as_evidence
+from jaxcond.covariance.dense import Square, as_evidence
 from jaxcond.errors import poison, report
 from jaxcond.linalg.batching import largest, select_members
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.lapack import substitute
+from jaxcond.linalg.masked import DENSITY
 from jaxcond.linalg.products import diagonal, matmul, symmetrize
 from jaxcond.linalg.tolerances import MAX_ASYMMETRY, rank_tolerance
 

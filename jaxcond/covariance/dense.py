@@ -8,21 +8,24 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcond.covariance.base import Evidence, Structure, as_square, inspected, report_fault
-from jaxcond.errors import poison, report
+from jaxcond.errors import is_first_attempt, poison, report
 from jaxcond.linalg.elimination import eliminate
-from jaxcond.linalg.factoring import Results
+from jaxcond.linalg.factoring import Results, Trust
 from jaxcond.linalg.indices import Indices
-from jaxcond.linalg.masked import eliminate_masked, masked_schur
+from jaxcond.linalg.masked import DENSITY, eliminate_masked, masked_schur
 from jaxcond.linalg.products import aligned, diagonal, matvec
 from jaxcond.linalg.tolerances import negative_tolerance
-
-DENSITY = ("log_determinant", "quadratic")
 
 
 def reported(results: Results, name: str = "covariance") -> Results:
     """Report the faults that an elimination found."""
     report_fault(results["fault"], name)
     return results
+
+
+def _trust() -> Trust:
+    """Hope is safe only where the faults are `reported`."""
+    return "hope" if is_first_attempt() else "check"
 
 
 def as_evidence(results: Results) -> Evidence:
@@ -50,10 +53,10 @@ class Square(Structure):
         return diagonal(self.as_matrix())
 
     def _eliminate(self, wanted: Iterable[str], *args: Any, **kwargs: Any) -> Results:
-        return reported(eliminate(self.as_matrix(), wanted, *args, **kwargs))
+        return reported(eliminate(self.as_matrix(), wanted, *args, trust=_trust(), **kwargs))
 
     def _masked(self, wanted: Iterable[str], mask: Array, values: Array, centre: Array) -> Results:
-        return reported(eliminate_masked(self.as_matrix(), wanted, mask, values, centre))
+        return reported(eliminate_masked(self.as_matrix(), wanted, mask, values, centre, _trust()))
 
     def root(self) -> Array:
         """Return a lower triangle L with LLᵀ the covariance."""

@@ -1,18 +1,23 @@
 """The mean and covariance of a table with gaps, by EM with Anderson's acceleration."""
 
+import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxcond.fitting.result import Fit
-from jaxcond.fitting.table import Table, log_likelihood
+from jaxcond.fitting.table import Table
+from jaxcond.gaussian.density import LOG_2PI
 from jaxcond.gaussian.distribution import Gaussian
+from jaxcond.linalg.masked_sums import MaskedSums, masked_sums
+from jaxcond.linalg.subsets import inverts_safely
 from jaxcond.linalg.tolerances import epsilon
 
 MEMORY = 20
+# Below this many entries in all the rows' padded matrices, a fit ends before subsets would compile.
+MIN_SUBSET_ENTRIES = 2**23
 USE_RANK = "Pass `rank=` to fit a factor model, which needs fewer rows."
 
 
@@ -46,15 +51,21 @@ def fit_dense(table: Table, steps: int, bar: Any) -> Fit:
 
 
 def _em_step(table: Table, point: np.ndarray, rows: int) -> tuple[float, np.ndarray]:
-    """EM's step is the likelihood's gradient in the complete data's metric."""
-    mean, cov = point[0], point[1:]
-    score, (by_mean, by_cov) = table.total(_score_and_slopes, point.astype(table.scale.dtype))
-    shift = cov @ by_mean / rows
-    return score, np.vstack([mean + shift, cov + 2 * cov @ by_cov @ cov / rows - np.outer(shift, shift)])
+    """Return the log-likelihood, and the moments of the table as this point would impute it."""
+    mean, cov, dtype = point[0], point[1:], table.scale.dtype
+    large = len(cov) > 2 and rows * cov.size >= MIN_SUBSET_ENTRIES
+    subsets = large and inverts_safely(np.diag(cov), np.diag(np.linalg.inv(cov)), dtype)
+    sums = table.total(STEP_SUMS[bool(subsets)], point.astype(dtype))
+    score = -(sums.log_determinant + sums.quadratic + LOG_2PI * table.counts[table.scale > 0].sum()) / 2
+    shift = cov @ sums.weights / rows
+    return score, np.vstack([mean + shift, cov + cov @ sums.excess @ cov / rows - np.outer(shift, shift)])
 
 
-def _score_and_slopes(rows: Array, point: Array) -> Any:
-    return jax.value_and_grad(lambda parts: log_likelihood(rows, Gaussian(*parts)))((point[0], point[1:]))
+def _sums(subsets: bool, rows: Array, point: Array) -> MaskedSums:
+    return masked_sums(point[1:], ~jnp.isnan(rows), rows - point[:1], subsets)
+
+
+STEP_SUMS = {subsets: functools.partial(_sums, subsets) for subsets in (False, True)}
 
 
 def _extrapolate(points: np.ndarray, images: np.ndarray) -> np.ndarray:

@@ -11,7 +11,8 @@ from jaxcond.covariance import LowRank
 from jaxcond.fitting.descent import minimize
 from jaxcond.fitting.lbfgs import LBFGS
 from jaxcond.fitting.result import Fit
-from jaxcond.fitting.table import Table, log_likelihood
+from jaxcond.fitting.table import Table
+from jaxcond.gaussian.density import log_density
 from jaxcond.gaussian.distribution import Gaussian
 from jaxcond.linalg.products import matmul
 from jaxcond.linalg.tolerances import epsilon
@@ -28,7 +29,7 @@ def fit_factors(table: Table, rank: int, steps: int, bar: Any) -> Fit:
     own = np.sqrt(np.maximum(1 - np.sum(factor**2, 1), 0.05))
     start = np.column_stack([np.zeros(size), own, factor]).astype(dtype).ravel()
     method = LBFGS(1e-10 * table.counts.sum(), np.zeros((0, 0), dtype))
-    run = minimize(lambda point: table.total(_loss_and_slopes, point), method, start, steps, bar)
+    run = minimize(lambda point: table.total(loss_and_slopes, point), method, start, steps, bar)
     point = run.point.reshape(size, -1)
     spent = np.flatnonzero((point[:, 1] ** 2 < 10 * _floor(dtype)) & (table.scale > 0)).tolist()
     notes = (f"The factors explain the columns {spent} entirely.",) * bool(spent)
@@ -45,9 +46,9 @@ def _gaussian(point: Any) -> Gaussian:
     return Gaussian(point[:, 0], LowRank(point[:, 2:], _floor(point.dtype) + point[:, 1] ** 2))
 
 
-def _loss_and_slopes(rows: Array, point: Array) -> Any:
+def loss_and_slopes(rows: Array, point: Array) -> Any:
     def loss(point: Array) -> Array:
-        return -log_likelihood(rows, _gaussian(point.reshape(rows.shape[1], -1)))
+        return -log_density(_gaussian(point.reshape(rows.shape[1], -1)), rows, ~jnp.isnan(rows)).sum()
 
     return jax.value_and_grad(loss)(point)
 

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from jaxcond.covariance import LowRank
+from jaxcond.errors import is_eager
 from jaxcond.fitting.em import fit_dense
 from jaxcond.fitting.factors import fit_factors
 from jaxcond.fitting.result import Fit, progress_bar
 from jaxcond.fitting.table import Table
 from jaxcond.gaussian.distribution import Gaussian
 from jaxcond.inputs import as_points, column_names
-from jaxcond.precision import in_precision, is_eager
+from jaxcond.precision import in_precision
 
 
 def fit_gaussian(

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
-from jaxcond.errors import collecting, poison
+from jaxcond.errors import collecting, is_eager, poison
 from jaxcond.fitting.coordinates import Loss, Space, coordinates, evaluate, free_paths
 from jaxcond.fitting.descent import Custom, Run, minimize
 from jaxcond.fitting.diagnosis import diagnose
@@ -26,7 +26,7 @@ from jaxcond.gp.solvers import Exact
 from jaxcond.inputs import promote
 from jaxcond.linalg.rows import chunked_under_vmap
 from jaxcond.linalg.tuning import block_rows
-from jaxcond.precision import in_precision, is_eager
+from jaxcond.precision import in_precision
 
 STARTS = 12
 STEPS, FIRST_ORDER_STEPS = 500, 2000

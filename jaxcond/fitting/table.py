@@ -9,8 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcond.gaussian.density import log_density
-from jaxcond.gaussian.distribution import Gaussian
 from jaxcond.linalg.products import gram_of
 from jaxcond.linalg.tuning import block_rows
 from jaxcond.padding import is_spread, padded_size
@@ -49,10 +47,6 @@ class Table:
     def log_jacobian(self) -> float:
         """Return what standardising adds to the log-likelihood."""
         return self.counts @ np.log(np.where(self.scale > 0, self.scale, 1))
-
-
-def log_likelihood(rows: Float[Array, "n d"], gaussian: Gaussian) -> Array:
-    return log_density(gaussian, rows, ~jnp.isnan(rows)).sum()
 
 
 def _chunks(table: np.ndarray) -> list[Array]:

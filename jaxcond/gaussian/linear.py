@@ -19,11 +19,12 @@ from jaxcond.gaussian.distribution import (
     report_values,
 )
 from jaxcond.inputs import as_floats, as_parameter, promote
+from jaxcond.linalg.attach import with_value
 from jaxcond.linalg.batching import largest
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.products import aligned, diagonal, diagonal_matrix, matmul, matvec, symmetrize
 from jaxcond.linalg.tolerances import rank_tolerance
-from jaxcond.linalg.validity import repair, with_value
+from jaxcond.linalg.validity import repair
 
 # When less than this share of a variance is left, subtraction has lost too many of its digits.
 MIN_SHARE_BY_SUBTRACTION = 1 / 64

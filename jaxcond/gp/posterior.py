@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxcond.errors import checked, is_traced, poison, report
+from jaxcond.errors import checked, is_eager, is_traced, poison, report
 from jaxcond.gp.means import Frame, frame_of
 from jaxcond.gp.model import (
     GP,
@@ -26,7 +26,7 @@ from jaxcond.gp.solvers.base import Invertible, Predictor
 from jaxcond.gp.solvers.exact import Factor
 from jaxcond.inputs import as_new_points, cast, column_names, promote
 from jaxcond.linalg.tolerances import resolution
-from jaxcond.precision import in_precision, is_eager
+from jaxcond.precision import in_precision
 
 # Spare places for updates, at least. Each new allotment costs a copy and a compilation.
 MIN_ROOM = 64

@@ -28,13 +28,14 @@ from jaxcond.gp.posterior import Posterior
 from jaxcond.gp.solvers.base import Invertible, Predictor
 from jaxcond.inputs import cast
 from jaxcond.kernels.base import Points
+from jaxcond.linalg.attach import with_value
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.products import diagonal_matrix, gram_of, matmul, matvec, symmetrize
 from jaxcond.linalg.rows import scan_rows
 from jaxcond.linalg.sharding import map_shards
 from jaxcond.linalg.tolerances import epsilon
 from jaxcond.linalg.tuning import block_rows
-from jaxcond.linalg.validity import repair, with_value
+from jaxcond.linalg.validity import repair
 from jaxcond.padding import padded, unpadded
 from jaxcond.precision import in_precision
 

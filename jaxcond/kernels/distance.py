@@ -5,10 +5,10 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxcond.kernels.base import Points
+from jaxcond.linalg.attach import with_value
 from jaxcond.linalg.lanes import total
 from jaxcond.linalg.products import matmul
 from jaxcond.linalg.rows import one_kernel
-from jaxcond.linalg.validity import with_value
 
 # This many columns at a time make a chain of additions, which fuses into one vectorised loop.
 UNROLLED_COLUMNS = 16

@@ -32,7 +32,11 @@ def _with_slope(value: Callable[..., Array], slope: Callable[..., Array]) -> Cal
     return function
 
 
-_root = _with_slope(jnp.sqrt, lambda s: (s > 0) * 0.5 / _root(jnp.where(s > 0, s, 1)))
+def _root(squared: Array) -> Array:
+    """Return the square root, with a slope of zero at zero."""
+    return jnp.where(squared == 0, 0, jnp.sqrt(jnp.where(squared == 0, 1, squared)))
+
+
 _matern32 = _with_slope(
     lambda s: (1 + _root(s)) * jnp.exp(-_root(s)), lambda s: -jnp.exp(-_root(s)) / 2
 )

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
 from jaxcond.linalg.batching import Broadcasting, with_batch_rank, with_core
-from jaxcond.linalg.factoring import PER_RESIDUAL, Results, eliminate_rows
+from jaxcond.linalg.factoring import PER_RESIDUAL, Results, Trust, eliminate_rows
 from jaxcond.linalg.indices import Indices
 from jaxcond.linalg.products import einsum, matmul, matvec, symmetrize
 
@@ -37,7 +37,7 @@ def eliminate(
     *,
     centre: Float[Array, "*#batch k"] | None = None,
     blocks: tuple[Indices, Indices] | None = None,
-    trusted: bool = False,
+    trust: Trust = "check",
 ) -> Results:
     """Eliminate the block A of the symmetric matrix [[A, Bᵀ], [B, C]].
 
@@ -51,10 +51,11 @@ def eliminate(
         residual: The vector r.
         centre: What was subtracted to get r, which sets the scale of its rounding.
         blocks: The coordinates of A and of C. By default A is the whole matrix.
-        trusted: The caller knows that A is symmetric and safely positive definite.
+        trust: "trust" if the caller knows that A is symmetric and safely positive definite, or
+            "hope" to flag any doubt as a fault, which saves compiling the careful path.
 
     Returns:
-        The wanted results. Unless `trusted`, also the `rank` of A, whether r is `contradictory`
+        The wanted results. Unless A is trusted, also the `rank` of A, whether r is `contradictory`
         (outside the range of A), and a `Fault`; a faulty member's results are NaN.
     """
     size = matrix.shape[-1]
@@ -64,7 +65,7 @@ def eliminate(
     rank = max(matrix.ndim - 2, residual.ndim - 1, centre.ndim - 1)
     results = _eliminate(
         frozenset(wanted),
-        trusted,
+        trust,
         with_batch_rank(matrix, 2, rank),
         with_batch_rank(residual, 1, rank),
         with_batch_rank(jax.lax.stop_gradient(centre), 1, rank),
@@ -78,20 +79,21 @@ def eliminate(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _eliminate(
-    wanted: frozenset[str], trusted: bool, matrix: Array, residual: Array, centre: Array, blocks: Any
+    wanted: frozenset[str], trust: Trust, matrix: Array, residual: Array, centre: Array, blocks: Any
 ) -> Results:
     blocks = jax.tree.map(lambda x: with_batch_rank(x, 1, matrix.ndim - 2), blocks)
-    return _batched(wanted, trusted)(matrix, residual, centre, blocks)
+    return _batched(wanted, trust)(matrix, residual, centre, blocks)
 
 
 @functools.cache
-def _batched(wanted: frozenset[str], trusted: bool) -> Any:
-    function = functools.partial(_eliminate_batch, wanted, trusted)
-    return Broadcasting(function, functools.partial(_outline, wanted, trusted), function)
+def _batched(wanted: frozenset[str], trust: Trust) -> Any:
+    function = functools.partial(_eliminate_batch, wanted, trust)
+    outline, with_rule = (functools.partial(f, wanted, trust) for f in (_outline, _eliminate))
+    return Broadcasting(function, outline, with_rule)
 
 
 def _outline(
-    wanted: frozenset[str], trusted: bool, matrix: Array, residual: Array, centre: Array, blocks: Any
+    wanted: frozenset[str], trust: Trust, matrix: Array, residual: Array, centre: Array, blocks: Any
 ) -> Results:
     k, u = map(len, blocks)
     own = sum((x.sum(-1, matrix.dtype) for x in jax.tree.leaves(blocks)), matrix.sum((-2, -1)))
@@ -103,11 +105,11 @@ def _outline(
         for name in wanted
     }
     status = {"fault": own.astype(jnp.int8), "rank": own.astype(jnp.int32)}
-    return results if trusted else results | status | {"contradictory": every > 0}
+    return results if trust == "trust" else results | status | {"contradictory": every > 0}
 
 
 def _eliminate_batch(
-    wanted: frozenset[str], trusted: bool, matrix: Array, residual: Array, centre: Array, blocks: Any
+    wanted: frozenset[str], trust: Trust, matrix: Array, residual: Array, centre: Array, blocks: Any
 ) -> Results:
     """Flatten the batch: axes that the matrix lacks become right-hand sides of one factor."""
     matrix, (pivots, rest) = _share_blocks(matrix, blocks)
@@ -129,7 +131,7 @@ def _eliminate_batch(
 
     centre = centre.reshape(1, 1, len(pivots)) if centre.size == len(pivots) > 0 else flatten(centre)
     matrix = matrix.reshape(rows, *matrix.shape[-2:])
-    results = eliminate_rows(matrix, flatten(residual), centre, pivots, rest, wanted, trusted)
+    results = eliminate_rows(matrix, flatten(residual), centre, pivots, rest, wanted, trust)
     return {name: restore(name, x) for name, x in results.items()}
 
 
@@ -147,15 +149,15 @@ def _share_blocks(matrix: Array, blocks: tuple[Indices, Indices]) -> tuple[Array
 
 
 def _eliminate_jvp(
-    wanted: frozenset[str], trusted: bool, primals: Any, tangents: Any
+    wanted: frozenset[str], trust: Trust, primals: Any, tangents: Any
 ) -> tuple[Results, Results]:
     """Closed forms, linear in the tangents, so that reverse mode follows by transposition."""
     d_matrix, d_residual = tangents[:2]
     matrix_moves = not isinstance(d_matrix, SymbolicZero)
     moving = wanted if matrix_moves else wanted & PER_RESIDUAL
-    values = _eliminate(wanted.union(*(_INGREDIENTS[name] for name in moving)), trusted, *primals)
+    values = _eliminate(wanted.union(*(_INGREDIENTS[name] for name in moving)), trust, *primals)
     results = {name: x for name, x in values.items() if name in wanted or name not in _INGREDIENTS}
-    changes = {name: _zero_tangent(x) for name, x in results.items()}
+    changes = {name: zero_tangent(x) for name, x in results.items()}
     if matrix_moves:
         for name, change in _matrix_tangents(values, d_matrix, *primals[3], wanted).items():
             changes[name] += change
@@ -173,7 +175,7 @@ def _eliminate_jvp(
 _eliminate.defjvp(_eliminate_jvp, symbolic_zeros=True)
 
 
-def _zero_tangent(x: Array) -> Any:
+def zero_tangent(x: Array) -> Any:
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
     return jnp.zeros_like(x) if is_float else np.zeros(x.shape, jax.dtypes.float0)
 

@@ -1,7 +1,7 @@
 """One block elimination for a flat batch: a fast path, and a careful one for rows in doubt."""
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,12 @@ from jaxcond.linalg.pivoted import Pivoted
 from jaxcond.linalg.products import diagonal, symmetrize
 from jaxcond.linalg.rows import redo_rows
 from jaxcond.linalg.tolerances import epsilon, negative_tolerance, rank_tolerance
-from jaxcond.linalg.validity import inspect, semidefinite_part
 from jaxcond.linalg.tuning import MIN_LANE_ROWS, block_rows, tuning
+from jaxcond.linalg.validity import Fault, inspect, semidefinite_part
 
 Results = dict[str, Array]
+# What to do about a matrix in doubt: assume that there is none, only flag it, or deal with it.
+Trust = Literal["trust", "hope", "check"]
 
 # The results that depend on the residual; the others depend on the matrix alone.
 PER_RESIDUAL = frozenset({"quadratic", "shift", "weights", "contradictory"})
@@ -33,11 +35,11 @@ def eliminate_rows(
     pivots: Indices,
     rest: Indices,
     wanted: frozenset[str],
-    trusted: bool,
+    trust: Trust,
 ) -> Results:
     """Compute what `elimination.eliminate` describes."""
     rows, vectors = len(matrix), residual.shape[1]
-    size = matrix.shape[-1]
+    size, trusted = matrix.shape[-1], trust == "trust"
     method = _method(rows, len(pivots), size + vectors)
     fast = functools.partial(_fast, method, pivots, rest, wanted, trusted)
     residual = jnp.broadcast_to(residual, (rows, *residual.shape[1:]))
@@ -47,6 +49,8 @@ def eliminate_rows(
     results["fault"] = jnp.zeros(rows, jnp.int8)
     results["rank"] = jnp.full(rows, len(pivots), jnp.int32)
     results["contradictory"] = jnp.zeros((rows, vectors), bool)
+    if trust == "hope":
+        return results | {"fault": doubtful * jnp.int8(Fault.DOUBTFUL)}
     careful = functools.partial(_careful, pivots, rest, wanted)
     chunk = min(tuning().careful_rows, block_rows(size * size))
     return redo_rows(careful, (matrix, residual, centre), results, doubtful, chunk)

@@ -1,8 +1,11 @@
-"""Solve with a different principal submatrix of shared, well-conditioned matrices in each row."""
+"""With one matrix for all rows, factor only the smaller of two blocks in each row.
+
+Those are the matrix's block in the row's mask, and its inverse's block outside the mask.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -10,43 +13,98 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxcond.linalg.batching import largest
 from jaxcond.linalg.elimination import eliminate
-from jaxcond.linalg.products import matmul, pad_with_identity
+from jaxcond.linalg.factoring import Results
+from jaxcond.linalg.products import diagonal, gram_of, matmul, pad_with_identity
+from jaxcond.linalg.tolerances import epsilon
 from jaxcond.linalg.tuning import tuning
 
 
-def solve_subsets(
-    tables: Float[Array, "tables d d"],
+class Tables(NamedTuple):
+    """The shared matrix, and what its one factorisation gives."""
+
+    matrix: Float[Array, "d d"]
+    inverse_root: Float[Array, "d d"]
+    log_determinant: Float[Array, ""]
+
+
+def inverts_safely(variance: Any, precision: Any, dtype: Any) -> Any:
+    """Going through the inverse loses the product of the diagonals, even if a block is benign."""
+    return (variance * precision < epsilon(dtype) ** -0.35).all()
+
+
+def by_subsets(
+    wanted: frozenset[str],
+    loop: Callable[..., Any],
+    tables: Tables,
+    mask: Bool[Array, "rows d"],
+    residual: Float[Array, "rows d"],
+) -> Results:
+    """Eliminate each row's block A, looping over chunks of rows with `loop`.
+
+    Results are as for `eliminate_masked`, with the `shift` of the gaps. `inverse_sum` adds up
+    every row's A⁻¹.
+    """
+    matrix, size = tables.matrix, len(tables.matrix)
+    inverse = gram_of(tables.inverse_root.T)
+    few_gaps = 2 * jnp.sum(mask, -1, keepdims=True) >= size
+    pull = matmul(residual, inverse)
+    solved = _solve_sorted(
+        wanted,
+        loop,
+        jnp.stack([matrix, inverse]),
+        few_gaps[:, 0].astype(jnp.int32),
+        mask ^ few_gaps,
+        jnp.where(few_gaps, pull, residual),
+    )
+    solution = jnp.where(mask ^ few_gaps, solved.get("weights", 0), 0)
+
+    def quadratic() -> Array:
+        whitened = matmul(residual - solution, tables.inverse_root)
+        return jnp.sum(jnp.where(few_gaps, whitened**2, residual * solution), -1)
+
+    def inverse_sum() -> Array:
+        direct, gaps = solved["inverse_sum"].sum(0)
+        count = few_gaps.sum().astype(matrix.dtype)
+        return direct + count * inverse - matmul(inverse, matmul(gaps, inverse))
+
+    formulas = {
+        "log_determinant": lambda: solved["log_determinant"] + few_gaps[:, 0] * tables.log_determinant,
+        "quadratic": quadratic,
+        "weights": lambda: jnp.where(few_gaps, jnp.where(mask, pull - matmul(solution, inverse), 0), solution),
+        "shift": lambda: jnp.where(few_gaps, -solution, matmul(solution, matrix)),
+        "variance": lambda: jnp.where(
+            mask, 0, jnp.where(few_gaps, solved["norms"], diagonal(matrix)[None] - solved["norms"])
+        ),
+        "inverse_sum": inverse_sum,
+    }
+    return {name: formulas[name]() for name in wanted}
+
+
+def _solve_sorted(
+    wanted: frozenset[str],
+    loop: Callable[..., Any],
+    tables: Float[Array, "2 d d"],
     table: Int[Array, " rows"],
     member: Bool[Array, "rows d"],
     rhs: Float[Array, "rows d"],
-    loop: Callable[..., Any],
-    probes: Float[Array, "tables d d"] | None = None,
-) -> dict[str, Array]:
-    """Factor each row's submatrix A, which spans at most half the coordinates.
-
-    Returns the `log_determinant` of A and the `weights` A⁻¹ rhs, which are zero outside the subset.
-    With `probes`, also the `norms` pᵀA⁻¹p of each column p of the row's probe matrix.
-    """
+) -> Results:
+    """Sort the rows by count, so that a chunk's blocks are padded to little more than their size."""
     rows, size = member.shape
     widths = _widths(size // 2)
     # A product with a triangle of ones is a much faster running count than `cumsum`.
     running = matmul(member.astype(jnp.float32), jnp.triu(jnp.ones((size, size), jnp.float32)))
     running = running.astype(jnp.int32)
-    count = running[:, -1]
-    # Sorted by count, a chunk's rows are padded to little more than their own size.
     numbers = jnp.arange(rows, dtype=jnp.int32)
-    order = lax.sort(count * rows + numbers, is_stable=False) % rows
+    order = lax.sort(running[:, -1] * rows + numbers, is_stable=False) % rows
 
-    def on_chunk(table: Array, running: Array, rhs: Array) -> dict[str, Array]:
+    def on_chunk(table: Array, running: Array, rhs: Array) -> Results:
         branch = jnp.sum(largest(running[:, -1]) > jnp.array(widths[:-1], jnp.int32))
-        branches = [functools.partial(_solve, width) for width in widths]
-        return lax.switch(branch, branches, tables, probes, table, running, rhs)
+        branches = [functools.partial(_solve, wanted, width) for width in widths]
+        return lax.switch(branch, branches, tables, table, running, rhs)
 
-    ordered = tuple(_permute(x, order) for x in (table, running, rhs))
-    results = loop(on_chunk, ordered, tuning().subset_rows)
+    results = loop(on_chunk, tuple(_permute(x, order) for x in (table, running, rhs)), tuning().subset_rows)
     back = jnp.zeros_like(order).at[order].set(numbers, unique_indices=True)
-    results = {name: _permute(x, back) for name, x in results.items()}
-    return results | {"weights": jnp.where(member, results["weights"], 0)}
+    return {name: x if name == "inverse_sum" else _permute(x, back) for name, x in results.items()}
 
 
 def _permute(rows: Array, order: Array) -> Array:
@@ -62,23 +120,29 @@ def _widths(largest_count: int) -> list[int]:
 
 
 def _solve(
-    width: int, tables: Array, probes: Array | None, table: Array, running: Array, rhs: Array
-) -> dict[str, Array]:
+    wanted: frozenset[str], width: int, tables: Array, table: Array, running: Array, rhs: Array
+) -> Results:
     size = rhs.shape[-1]
     slots = jnp.arange(width, dtype=jnp.int32)[None, :]
     used = slots < running[:, -1:]
     picked = _first_above(running, slots)
     first = table[:, None] * size + picked
-    entries = jnp.take(tables.ravel(), first[:, :, None] * size + picked[:, None, :], mode="clip")
+    places = first[:, :, None] * size + picked[:, None, :]
+    block = pad_with_identity(jnp.take(tables.ravel(), places, mode="clip"), used)
     rhs = jnp.where(used, jnp.take_along_axis(rhs, picked, 1, mode="clip"), 0)
-    wanted = ["log_determinant", "weights"] + ([] if probes is None else ["inverse_root"])
-    results = eliminate(pad_with_identity(entries, used), wanted, rhs, trusted=True)
-    results["weights"] = jnp.take_along_axis(
-        results["weights"], jnp.maximum(running - 1, 0), 1, mode="clip"
-    )
-    if probes is not None:
-        columns = jnp.where(used[:, :, None], jnp.take(probes.reshape(-1, size), first, 0, mode="clip"), 0)
+    needs = {"log_determinant": "log_determinant", "variance": "inverse_root", "inverse_sum": "inverse"}
+    results = eliminate(block, {needs.get(name, "weights") for name in wanted}, rhs, trust="trust")
+    if "weights" in results:
+        slot = jnp.maximum(running - 1, 0)
+        results["weights"] = jnp.take_along_axis(results["weights"], slot, 1, mode="clip")
+    if "variance" in wanted:
+        probes = jnp.vstack([tables[0], jnp.eye(size, dtype=tables.dtype)])
+        columns = jnp.where(used[:, :, None], jnp.take(probes, first, 0, mode="clip"), 0)
         results["norms"] = jnp.sum(matmul(results.pop("inverse_root").mT, columns) ** 2, 1)
+    if "inverse_sum" in wanted:
+        inverse = jnp.where(used[:, None, :], results.pop("inverse"), 0)
+        sums = jnp.zeros(tables.size, tables.dtype).at[places].add(inverse, mode="promise_in_bounds")
+        results["inverse_sum"] = sums.reshape(1, *tables.shape)
     return results
 
 

@@ -7,7 +7,6 @@ its way. Every step has the same shapes, so the loop compiles once for any size.
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax

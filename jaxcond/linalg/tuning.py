@@ -42,6 +42,7 @@ ACCELERATOR = Tuning(
     segments=2**14,
     loops_are_cheap=False,
 )
+_SIZES = {"cpu": CPU}
 
 # With fewer matrices than this, vector lanes stay empty and do not repay their compile time.
 MIN_LANE_ROWS = 16
@@ -49,7 +50,7 @@ MIN_LANE_ROWS = 16
 
 def tuning() -> Tuning:
     """Return the sizes for JAX's default backend."""
-    return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+    return _SIZES.get(jax.default_backend(), ACCELERATOR)
 
 
 def chunk_rows(entries_per_row: int) -> int:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int8
 
+from jaxcond.linalg.attach import with_value
 from jaxcond.linalg.batching import where_needed
 from jaxcond.linalg.pivoted import pivoted_root
 from jaxcond.linalg.products import diagonal, matmul, symmetrize
@@ -21,6 +22,7 @@ class Fault(enum.IntEnum):
     INDEFINITE = 1
     NOT_SYMMETRIC = 2
     NOT_FINITE = 3
+    DOUBTFUL = 4  # perhaps nothing, but the careful path was not there to tell
 
 
 def inspect(matrix: Float[Array, "*batch n n"], semidefinite: Any = True) -> Int8[Array, "*batch"]:
@@ -66,12 +68,3 @@ def repair(
         needed, lambda: semidefinite_part(frozen, variance), (frozen, needed | True)
     )
     return with_value(matrix, repaired), semidefinite
-
-
-@jax.custom_jvp
-def with_value(formula: Array, value: Array) -> Array:
-    """Return `value`, with the derivatives of the `formula` that it is a cleaner version of."""
-    return value
-
-
-with_value.defjvp(lambda primals, tangents: (with_value(*primals), tangents[0]))

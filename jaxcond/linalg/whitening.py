@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxcond.linalg.attach import attach
 from jaxcond.linalg.batching import largest
 from jaxcond.linalg.lapack import solve_lower
 from jaxcond.linalg.pivoted import pivoted_root
@@ -45,7 +45,7 @@ def whitening(matrix: Float[Array, "n n"]) -> Whitening:
     lower, order, kept, semidefinite = lax.cond(largest(~safe), with_pivoting, lambda: plain)
     upper = jnp.where(kept[None, :], _invert(lower), 0)
     share = jnp.min(jnp.where(kept, diagonal(lower) ** 2 / diagonal(frozen)[order], 1))
-    return Whitening(_attach(matrix, upper, order), order, share, ~safe, semidefinite)
+    return Whitening(attach(_upper_tangent, upper, matrix, order), order, share, ~safe, semidefinite)
 
 
 def times_upper(rows: Float[Array, "m n"], upper: Float[Array, "n n"]) -> list[Array]:
@@ -60,15 +60,6 @@ def _invert(lower: Array) -> Array:
     return solve_lower(lower, jnp.eye(len(lower), dtype=lower.dtype))
 
 
-@jax.custom_jvp
-def _attach(matrix: Array, upper: Array, order: Array) -> Array:
-    """Return `upper`, with the derivative that it has as the whitening of `matrix`."""
-    return upper
-
-
-@_attach.defjvp
-def _attach_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    upper, order = _attach(*primals), primals[2]
-    change = symmetrize(tangents[0])[order][:, order]
-    whitened = matmul(upper.T, matmul(change, upper))
-    return upper, -matmul(upper, (jnp.triu(whitened) + jnp.triu(whitened, 1)) / 2)
+def _upper_tangent(change: Array, upper: Array, order: Array) -> Array:
+    whitened = matmul(upper.T, matmul(symmetrize(change)[order][:, order], upper))
+    return -matmul(upper, (jnp.triu(whitened) + jnp.triu(whitened, 1)) / 2)

@@ -41,7 +41,7 @@ def woodbury(
     soft = mask & (noise > 0)
     capacitance = _capacitance(factor, noise, soft)
     frozen = lax.stop_gradient(capacitance)
-    shares = diagonal(eliminate(frozen, ["root"], trusted=True)["root"]) ** 2 / diagonal(frozen)
+    shares = diagonal(eliminate(frozen, ["root"], trust="trust")["root"]) ** 2 / diagonal(frozen)
     # A few coordinates with little or no noise swamp the identity in the capacitance.
     stiff = ~jnp.all(shares > epsilon(noise.dtype) ** 0.25, -1) | jnp.any(mask & ~soft, -1)
     results = lax.cond(
@@ -68,7 +68,7 @@ def _capacitance(factor: Array, noise: Array, soft: Array) -> Array:
 def _solve(factor: Array, noise: Array, soft: Array, residual: Array, capacitance: Array) -> Woodbury:
     weights = _weights(noise, soft)
     wanted = ["log_determinant", "weights", "inverse_root"]
-    results = eliminate(capacitance, wanted, matvec(factor.mT, weights * residual), trusted=True)
+    results = eliminate(capacitance, wanted, matvec(factor.mT, weights * residual), trust="trust")
     mean = results["weights"]
     # A sum of squares, where the usual difference of two quadratic forms would cancel.
     quadratic = jnp.sum(weights * (residual - matvec(factor, mean)) ** 2, -1) + jnp.sum(mean**2, -1)
@@ -93,7 +93,7 @@ def _in_two_stages(
         matmul(loading, loading.mT) + diagonal_matrix(variance),
         ["log_determinant", "quadratic", "weights", "root", "inverse_root"],
         matvec(picks, residual) - matvec(rows, first.mean),
-        trusted=True,
+        trust="trust",
     )
     mean = first.mean + matvec(first.root, matvec(loading.mT, second["weights"]))
     # Andrews's square-root update, which subtracts no covariances.
@@ -103,10 +103,10 @@ def _in_two_stages(
     root = first.root - matmul(first.root, matmul(loading.mT, matmul(second["inverse_root"], damped)))
 
     # The other noise-free coordinates are copies, which stretch the support and must agree.
-    gram = eliminate(matmul(rows, rows.mT) + diagonal_matrix(unused), ["inverse"], trusted=True)
+    gram = eliminate(matmul(rows, rows.mT) + diagonal_matrix(unused), ["inverse"], trust="trust")
     copies = matmul(jnp.where(exact[..., None], factor, 0), matmul(rows.mT, gram["inverse"]))
     stretch = matmul(copies.mT, copies) + diagonal_matrix(jnp.ones_like(unused))
-    log_stretch = eliminate(stretch, ["log_determinant"], trusted=True)["log_determinant"]
+    log_stretch = eliminate(stretch, ["log_determinant"], trust="trust")["log_determinant"]
     scale = jnp.linalg.norm(lax.stop_gradient(factor), axis=-1)
     stray = abs(residual - matvec(factor, mean)) > range_slack(scale, residual, centre, size)
     return Woodbury(

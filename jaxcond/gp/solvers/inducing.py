@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcond.errors import report
+from jaxcond.errors import is_eager, report
 from jaxcond.gp.solvers.base import Data, Evidence, Predictor, Solver, needs_preparing
 from jaxcond.gp.solvers.neighbors import coarse_to_fine, scaled_points
 from jaxcond.inputs import as_points
@@ -20,7 +20,6 @@ from jaxcond.linalg.sharding import Shards, sum_shards
 from jaxcond.linalg.tolerances import resolution
 from jaxcond.linalg.tuning import block_rows
 from jaxcond.linalg.whitening import whitening
-from jaxcond.precision import is_eager
 
 # The default points are chosen from this many candidates for each.
 CANDIDATES = 20
@@ -71,7 +70,7 @@ class Inducing(Solver):
         sums, log_noise, signal, lost = sum_shards(_sum_terms, (kernel, points, upper), data)
         capacitance = sums[:size, :size] + jnp.eye(size, dtype=sums.dtype)
         wanted = ["log_determinant", "weights", "inverse_root"]
-        results = eliminate(capacitance, wanted, sums[size:, :size], trusted=True)
+        results = eliminate(capacitance, wanted, sums[size:, :size], trust="trust")
         gram = sums[size:, size:] - matmul(results["weights"], sums[:size, size:])
         # The bound charges for the variance that the inducing points leave unexplained.
         unexplained = signal - diagonal(sums)[:size].sum()

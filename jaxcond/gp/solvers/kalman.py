@@ -16,7 +16,16 @@ from jaxtyping import Array, Bool, Float
 
 from jaxcond.kernels.base import Kernel
 from jaxcond.kernels.markov import markov, state_size
-from jaxcond.linalg.entries import Entries, halved, mirrored, product, scaled, split, stacked, transposed
+from jaxcond.linalg.entries import (
+    Entries,
+    halved,
+    mirrored,
+    product,
+    scaled,
+    split,
+    stacked,
+    transposed,
+)
 from jaxcond.linalg.lanes import total
 from jaxcond.linalg.tuning import CPU, tuning
 

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 from scipy.spatial import KDTree
 
-from jaxcond.errors import is_traced, report
+from jaxcond.errors import is_eager, is_traced, report
 from jaxcond.gp.solvers.base import Data, Evidence, Predictor, Solver, needs_preparing
 from jaxcond.gp.solvers.neighbors import coarse_to_fine, earlier_neighbors, metric, scaled_points
 from jaxcond.kernels.base import Kernel, Points
@@ -23,7 +23,6 @@ from jaxcond.linalg.rows import scan_rows, sum_rows
 from jaxcond.linalg.sharding import Shards, sum_shards
 from jaxcond.linalg.tolerances import resolution
 from jaxcond.linalg.tuning import block_rows
-from jaxcond.precision import is_eager
 
 PROBES = 16
 # A new point's nearest neighbours may all lie on one side of it, as at the edge of a gap. So it
@@ -109,7 +108,7 @@ def _sum_terms(shards: Shards, kernel: Kernel, rows: tuple[Data, Array]) -> tupl
         local = _gather(table, places, valid & real[:, None])
         matrix = jax.vmap(Data.covariance, (0, None))(local, kernel)
         residuals = local.columns[:, :-1].mT
-        results = eliminate(matrix[:, None], ["shift", "schur"], residuals, blocks=blocks, trusted=True)
+        results = eliminate(matrix[:, None], ["shift", "schur"], residuals, blocks=blocks, trust="trust")
         variance = results["schur"][:, 0, 0, 0]
         surprise = local.columns[:, -1] - results["shift"][..., 0]
         lost = ~(variance > resolution(count, matrix.dtype) * matrix[:, -1, -1])
@@ -167,7 +166,7 @@ class Local(Predictor):
         local = _gather(self.data, nearby, (nearby >= 0) & ~repeated)
         matrix = jax.vmap(Data.covariance, (0, None))(local, kernel)
         cross = jnp.where(local.present, jax.vmap(kernel.matrix)(X[:, None], local.X)[:, 0], 0)
-        results = eliminate(matrix, ["weights", "quadratic"], cross, trusted=True)
+        results = eliminate(matrix, ["weights", "quadratic"], cross, trust="trust")
         return local, results["weights"], results["quadratic"]
 
     def moments(self, kernel: Kernel, X: Points, nearby: Any) -> tuple[Array, Array]:
