@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ _probe = jax.jit(lambda: 0)
 
 
 class _Verdict(eqx.Module):
-    """Which check failed first, counted from one, and in which batch member."""
+    """For each check, zero or else its first bad batch member, counted from the end."""
 
     failure: Array
     checks: tuple[tuple[str, tuple[int, ...]], ...] = eqx.field(static=True)
@@ -84,11 +85,10 @@ def checked(function: Callable[..., Any], static: tuple[str, ...] = ()) -> Calla
     def attempt(*args: Any, first_attempt: bool, **kwargs: Any) -> tuple[Any, _Verdict]:
         token = _first_attempt.set(first_attempt)
         try:
-            with collecting() as reports:
-                result = function(*args, **kwargs)
+            with collecting() as reports, _mesh_of(args):
+                return function(*args, **kwargs), _verdict(reports)
         finally:
             _first_attempt.reset(token)
-        return result, _verdict(reports)
 
     attempt.__name__ = function.__name__  # names it in profiles and logs
     compiled = jax.jit(attempt, static_argnames=(*static, "first_attempt"))
@@ -99,7 +99,9 @@ def checked(function: Callable[..., Any], static: tuple[str, ...] = ()) -> Calla
         result, verdict = compiled(*args, first_attempt=eager, **kwargs)
         if not eager or not verdict.checks or is_traced(verdict.failure):
             return result
-        if np.asarray(verdict.failure)[0] and any(check[0] == _DOUBT for check in verdict.checks):
+        if not np.asarray(verdict.failure).any():
+            return result
+        if any(message == _DOUBT for message, _ in verdict.checks):
             result, verdict = compiled(*args, first_attempt=False, **kwargs)
         _raise_failure(verdict)
         return result
@@ -107,22 +109,28 @@ def checked(function: Callable[..., Any], static: tuple[str, ...] = ()) -> Calla
     return call
 
 
+def _mesh_of(args: Any) -> Any:
+    """JAX needs an active mesh to combine new arrays with those on explicit axes."""
+    meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
+    active = jax.sharding.get_abstract_mesh()
+    found = (mesh for mesh in meshes if mesh.explicit_axes and active.empty)
+    return jax.sharding.use_abstract_mesh(next(found, active))
+
+
 def _verdict(reports: list[tuple[str, Array]]) -> _Verdict:
-    failure = jnp.zeros(2, jnp.int32)
-    for number, (message, bad) in reversed(list(enumerate(reports, start=1))):
-        if bad.size:
-            members = np.int32(bad.size)
-            position = jax.lax.iota(jnp.int32, bad.size).reshape(bad.shape)
-            first = jnp.min(jnp.where(bad, position, members))
-            failure = jnp.where(first < members, jnp.stack([jnp.int32(number), first]), failure)
-    for number, (message, _) in enumerate(reports, start=1):
-        checkify.debug_check(failure[0] != number, message)
-    return _Verdict(failure, tuple((message, bad.shape) for message, bad in reports))
+    reports = [(message, bad) for message, bad in reports if bad.size]
+    failures = jnp.zeros(len(reports), jnp.int32)
+    for number, (message, bad) in enumerate(reports):
+        # Plain arithmetic, since `where` refuses some mixtures of sharded and shared operands.
+        countdown = bad.size - jax.lax.iota(jnp.int32, bad.size).reshape(bad.shape)
+        failure = jnp.max(bad * countdown)
+        failures += failure * (np.arange(len(reports)) == number)
+        checkify.debug_check(failure == 0, message)
+    return _Verdict(failures, tuple((message, bad.shape) for message, bad in reports))
 
 
 def _raise_failure(verdict: _Verdict) -> None:
-    number, member = np.asarray(verdict.failure)
-    if number:
-        message, shape = verdict.checks[number - 1]
-        position = [int(index) for index in np.unravel_index(member, shape)]
-        raise ValueError(f"{message} First seen in batch member {position}." if shape else message)
+    for failure, (message, shape) in zip(np.asarray(verdict.failure).tolist(), verdict.checks, strict=True):
+        if failure:
+            member = [int(index) for index in np.unravel_index(math.prod(shape) - failure, shape)]
+            raise ValueError(f"{message} First seen in batch member {member}." if shape else message)

@@ -20,7 +20,9 @@ MAX_BACKTRACKS = 10
 # A search that rounding stops has converged if it expected to gain less than this many nats.
 NEGLIGIBLE_GAIN = 0.05
 
-_directions = optax.scale_by_lbfgs(memory_size=20)
+
+def _directions(point: Vector) -> optax.GradientTransformation:
+    return optax.scale_by_lbfgs(memory_size=min(20, 2 * len(point) + 1))
 
 
 class _Line(NamedTuple):
@@ -53,7 +55,7 @@ class LBFGS(eqx.Module):
 
     def initial(self, point: Vector) -> _Line:
         zeros, zero = jnp.zeros_like(point), jnp.zeros((), point.dtype)
-        memory = _directions.init(point)
+        memory = _directions(point).init(point)
         return _Line(zeros, zero, zero, zeros, zeros, zero, jnp.int32(0), jnp.array(False), memory)
 
     def advance(self, state: State, value: Array, gradient: Vector) -> State:
@@ -77,8 +79,8 @@ class LBFGS(eqx.Module):
 
         # At a dead end, forget the curvature and try steepest descent.
         stuck = ~lower & ((backtracks >= MAX_BACKTRACKS) | (expected < tolerance))
-        curvature = select_members(stuck, _directions.init(point), line.curvature)
-        uphill, curvature = _directions.update(gradient, curvature, position)
+        curvature = select_members(stuck, _directions(point).init(point), line.curvature)
+        uphill, curvature = _directions(point).update(gradient, curvature, position)
         slope, zero = -jnp.sum(gradient * uphill), jnp.zeros_like(best)
         calm = (gain < tolerance) & (-slope < tolerance)
         turned = _Line(-uphill, slope, zero + 1, position, gradient, zero, jnp.int32(0), calm, curvature)

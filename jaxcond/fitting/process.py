@@ -25,7 +25,7 @@ from jaxcond.gp.model import GP, Rows, as_problem, ready
 from jaxcond.gp.solvers import Exact
 from jaxcond.inputs import promote
 from jaxcond.linalg.rows import chunked_under_vmap
-from jaxcond.linalg.tuning import block_rows
+from jaxcond.linalg.tuning import block_rows, tuning
 from jaxcond.precision import in_precision
 
 STARTS = 12
@@ -181,4 +181,4 @@ def _traced_fit(gp: GP, rows: Rows, task: _Task) -> Fit:
         return Fit(model, poison(score, failed), best.converged, -best.history)
 
     entries = len(rows.y) ** 2 if isinstance(gp.solver, Exact) else 64 * len(rows.y)
-    return chunked_under_vmap(run, block_rows(16 * entries))(gp, rows)
+    return chunked_under_vmap(run, 1 if tuning().loops_are_cheap else block_rows(entries))(gp, rows)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxcond.linalg.products import gram_of
+from jaxcond.linalg.sharding import Shards, sum_shards
 from jaxcond.linalg.tuning import block_rows
 from jaxcond.padding import is_spread, padded_size
 
@@ -64,7 +65,11 @@ def _summary(rows: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _apply(function: Callable[..., Any], rows: Array, centre: Array, scale: Array, *args: Any) -> Any:
-    return function((rows - centre[None]) / scale[None], *args)
+    def on_shard(shards: Shards, shared: Any, rows: Array) -> Any:
+        centre, scale, args = shared
+        return function((rows - centre[None]) / scale[None], *args)
+
+    return sum_shards(on_shard, (centre, scale, args), rows)
 
 
 def _squares(rows: Array) -> Array:

@@ -34,7 +34,6 @@ from jaxcond.linalg.products import diagonal_matrix, gram_of, matmul, matvec, sy
 from jaxcond.linalg.rows import scan_rows
 from jaxcond.linalg.sharding import map_shards
 from jaxcond.linalg.tolerances import epsilon
-from jaxcond.linalg.tuning import block_rows
 from jaxcond.linalg.validity import repair
 from jaxcond.padding import padded, unpadded
 from jaxcond.precision import in_precision
@@ -149,7 +148,7 @@ def _moments(frame: Frame, gp: GP, predictor: Predictor, queries: Any) -> tuple[
             variance = with_value(variance, jnp.maximum(variance, 0)) + jnp.sum(spread**2, 1) + noise
             return known + projected[:, 0] + matvec(leftover, coefficients), variance, spread, noise
 
-        return scan_rows(on_chunk, queries, block_rows(predictor.width // 2, at_least=64))
+        return scan_rows(on_chunk, queries, predictor.chunk)
 
     return map_shards(on_shard, (frame, gp, predictor, trend_fit(predictor.gram)), queries)
 
@@ -166,7 +165,7 @@ def _report_queries(frame: Frame, gp: GP, predictor: Predictor, X: Points, noise
         )
     # A posterior that was built in float64 may have weights that cancel beyond float32's reach.
     return bad | report(
-        predictor.share < predictor.width * (100 * epsilon(X.dtype)) ** 2,
+        predictor.share < predictor.terms * (100 * epsilon(X.dtype)) ** 2,
         f"The posterior's noise is too small for a prediction in float32. {PRECISION_REMEDY}",
     )
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxcond.errors import poison
-from jaxcond.linalg.indices import Indices
+from jaxcond.linalg.indices import Indices, blocks_of
 from jaxcond.linalg.lanes import Lanes
 from jaxcond.linalg.lapack import Lapack
 from jaxcond.linalg.pivoted import Pivoted
@@ -62,31 +62,15 @@ def _method(rows: int, pivots: int, width: int) -> type[Lanes | Lapack]:
     return Lanes if fits and rows >= MIN_LANE_ROWS else Lapack
 
 
-def _block(matrix: Array, rows: Indices, columns: Indices, axis: int, trusted: bool) -> Array:
-    block = columns.take(rows.take(matrix, axis), axis + 1)
-    if trusted:
-        return block
-    return (block + rows.take(columns.take(matrix, axis), axis + 1).swapaxes(axis, axis + 1)) / 2
-
-
-def _formulas(
-    method: Any,
-    pivots: Indices,
-    rest: Indices,
-    wanted: frozenset[str],
-    trusted: bool,
-    matrix: Array,
-    residual: Array,
-) -> tuple[Results, Any]:
+def _formulas(method: Any, wanted: frozenset[str], blocks: Any, residual: Array) -> tuple[Results, Any]:
     """Return the wanted results in the method's layout, and the factor behind them."""
-    block = functools.partial(_block, matrix, axis=method.axis, trusted=trusted)
-    factor = method(block(pivots, pivots), [block(rest, pivots), residual])
+    factor = method(blocks[0], [blocks[1], residual])
     cross, whitened = factor.whitened
     formulas = {
         "log_determinant": factor.log_determinant,
         "quadratic": lambda: method.squared_norms(whitened),
         "shift": lambda: method.gram(whitened, cross),
-        "schur": lambda: block(rest, rest) - method.gram(cross, cross),
+        "schur": lambda: blocks[2] - method.gram(cross, cross),
         "weights": lambda: factor.finish(whitened),
         "gain": lambda: factor.finish(cross),
         "inverse": factor.inverse,
@@ -105,9 +89,10 @@ def _fast(
     matrix: Array,
     residual: Array,
 ) -> tuple[Results, Bool[Array, " rows"] | None]:
-    results, factor = _formulas(method, pivots, rest, wanted, trusted, matrix, residual)
     if trusted:
-        return results, None
+        return _formulas(method, wanted, blocks_of(matrix, pivots, rest, method.axis), residual)[0], None
+    blocks, symmetric = method.symmetric_blocks(matrix, pivots, rest)
+    results, factor = _formulas(method, wanted, blocks, residual)
     variance = method.diagonal(matrix)
     shares = factor.pivots() ** 2 / pivots.take(variance, method.axis)
     least = method.smallest(shares)
@@ -119,7 +104,7 @@ def _fast(
         prior = rest.take(variance, method.axis)
         left = method.smallest((prior - method.squared_norms(factor.whitened[0])) / abs(prior))
         safe &= left * jnp.sqrt(least) > negative_tolerance(matrix.dtype)
-    return results, ~(safe.reshape(-1) & method.surely_symmetric(matrix))
+    return results, ~(safe.reshape(-1) & symmetric)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -131,15 +116,15 @@ def _careful(
     residual: Array,
     centre: Array,
 ) -> Results:
-    symmetric = symmetrize(matrix)
-    results, factor = _formulas(Pivoted, pivots, rest, wanted, True, symmetric, residual)
+    blocks = blocks_of(symmetrize(matrix), pivots, rest, Pivoted.axis)
+    results, factor = _formulas(Pivoted, wanted, blocks, residual)
     semidefinite = factor.semidefinite
     if "root" in wanted:
         triangular = dict(zip(("root", "inverse_root"), factor.triangular(), strict=True))
         results |= {name: triangular[name] for name in wanted & triangular.keys()}
     if len(rest):
         cross = factor.whitened[0]
-        schur = rest.block(symmetric, rest) - Pivoted.gram(cross, cross)
+        schur = blocks[2] - Pivoted.gram(cross, cross)
         schur, repaired = semidefinite_part(schur, rest.take(diagonal(matrix)))
         semidefinite &= repaired
         results |= {"schur": schur} if "schur" in wanted else {}

@@ -39,3 +39,15 @@ class Indices(eqx.Module):
     def block(self, matrix: Array, columns: "Indices") -> Array:
         """Return these rows and the given columns of `matrix`."""
         return columns.take(self.take(matrix, -2), -1)
+
+
+def blocks_of(matrix: Array, pivots: Indices, rest: Indices, axis: int, average: bool = False) -> list[Array]:
+    """Return A, B and C of [[A, Bᵀ], [B, C]], whose rows lie along `axis` and columns after it."""
+
+    def block(rows: Indices, columns: Indices) -> Array:
+        return columns.take(rows.take(matrix, axis), axis + 1)
+
+    pairs = (pivots, pivots), (rest, pivots), (rest, rest)
+    if not average:
+        return [block(*pair) for pair in pairs]
+    return [(block(*pair) + block(*pair[::-1]).swapaxes(axis, axis + 1)) / 2 for pair in pairs]

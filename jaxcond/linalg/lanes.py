@@ -12,8 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
+from jaxcond.linalg.indices import Indices, blocks_of
 from jaxcond.linalg.rows import map_rows, one_kernel
 from jaxcond.linalg.tolerances import MAX_ASYMMETRY
 from jaxcond.linalg.tuning import chunk_rows
@@ -73,12 +74,12 @@ class Lanes:
         return functools.reduce(lax.min, _entries(values), one)
 
     @staticmethod
-    def surely_symmetric(matrix: Array) -> Bool[Array, " batch"]:
+    def symmetric_blocks(matrix: Array, pivots: Indices, rest: Indices) -> tuple[list[Array], Array]:
         weight = 1 / abs(MAX_ASYMMETRY * Lanes.diagonal(matrix))
         excess = total(
             (matrix[j] - matrix[:, j]) ** 2 * _part(weight, j, j + 1) for j in range(len(matrix))
         )
-        return total(_entries(excess * weight))[0] <= 1
+        return blocks_of(matrix, pivots, rest, 0, average=True), total(_entries(excess * weight))[0] <= 1
 
     @staticmethod
     def gram(left: Whitened, right: Whitened) -> Array:

@@ -5,13 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from jaxcond.linalg.products import diagonal, matmul
+from jaxcond.linalg.indices import Indices, blocks_of
+from jaxcond.linalg.products import diagonal, einsum, matmul, symmetrize
 from jaxcond.linalg.rows import map_rows
-from jaxcond.linalg.tolerances import MAX_ASYMMETRY
+from jaxcond.linalg.tolerances import MAX_ASYMMETRY, epsilon
 from jaxcond.linalg.tuning import block_rows
+
+MIN_PROBED_SIZE = 32
 
 
 def solve_lower(lower: Array, rows: Array, transpose: bool = False, invert: bool = True) -> Array:
@@ -54,11 +58,25 @@ class Lapack:
         return jnp.min(values, axis=1, keepdims=True, initial=1)
 
     @staticmethod
-    def surely_symmetric(matrix: Array) -> Bool[Array, " batch"]:
-        """Return whether each matrix is finite, and all its asymmetry together is tolerable."""
-        weight = lax.rsqrt(MAX_ASYMMETRY * abs(diagonal(matrix)))
-        excess = (matrix - matrix.mT) * weight[:, :, None] * weight[:, None, :]
-        return jnp.sum(excess**2, (1, 2)) <= 1
+    def symmetric_blocks(matrix: Array, pivots: Indices, rest: Indices) -> tuple[list[Array], Array]:
+        """Return the symmetric part's blocks, and whether all the asymmetry together is tolerable."""
+        size, weight = matrix.shape[-1], lax.rsqrt(abs(diagonal(matrix)))
+
+        def averaged() -> tuple[list[Array], Array]:
+            excess = (matrix - matrix.mT) * weight[:, :, None] * weight[:, None, :]
+            tolerable = jnp.sum(excess**2, (1, 2)) <= MAX_ASYMMETRY**2
+            return blocks_of(matrix, pivots, rest, 1, average=True), tolerable
+
+        def as_given() -> tuple[list[Array], Array]:
+            a, b, c = blocks_of(matrix, pivots, rest, 1)
+            return [a, b, symmetrize(c)], jnp.ones(len(matrix), bool)
+
+        if size < MIN_PROBED_SIZE:
+            return averaged()
+        # Reading a transpose is slow, and two products with a random vector show if that is needed.
+        probe = weight * np.random.default_rng(0).uniform(-1, 1, (1, size)).astype(matrix.dtype)
+        skew = einsum("bij,bj->bi", matrix, probe) - einsum("bi,bij->bj", probe, matrix)
+        return lax.cond(jnp.all(abs(skew) * weight < size * epsilon(matrix.dtype)), as_given, averaged)
 
     @staticmethod
     def gram(left: Array, right: Array) -> Array:

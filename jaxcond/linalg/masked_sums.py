@@ -1,6 +1,5 @@
 """The sums over rows that a masked log-density and its gradient are made of, in a single pass."""
 
-import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,7 +8,6 @@ from jaxtyping import Array, Bool, Float
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.products import gram_of, pad_with_identity
 from jaxcond.linalg.rows import scan_rows, sum_rows
-from jaxcond.linalg.sharding import Shards, sum_shards
 from jaxcond.linalg.subsets import Tables, by_subsets
 from jaxcond.linalg.tuning import block_rows, tuning
 
@@ -27,10 +25,6 @@ def masked_sums(
     matrix: Float[Array, "d d"], mask: Bool[Array, "n d"], residual: Float[Array, "n d"], subsets: bool
 ) -> MaskedSums:
     """The matrix must be positive definite, and for `subsets` also pass `inverts_safely`."""
-    return sum_shards(functools.partial(_on_shard, subsets), matrix, (mask, residual))
-
-
-def _on_shard(subsets: bool, shards: Shards, matrix: Array, rows: tuple[Array, Array]) -> MaskedSums:
     size, wanted = len(matrix), frozenset({"log_determinant", "quadratic", "weights"})
 
     def terms(real: Array, mask: Array, residual: Array) -> MaskedSums:
@@ -48,8 +42,8 @@ def _on_shard(subsets: bool, shards: Shards, matrix: Array, rows: tuple[Array, A
         return MaskedSums(*sums, gram_of(results["weights"]) - inverses)
 
     if not subsets:
-        return sum_rows(terms, rows, block_rows(size * size, at_least=16))
+        return sum_rows(terms, (mask, residual), block_rows(size * size, at_least=16))
     # Whole chunks, since a repeated row would be counted twice.
     chunk = tuning().subset_rows
-    mask, residual = (jnp.pad(x, [(0, -len(x) % chunk), (0, 0)]) for x in rows)
+    mask, residual = (jnp.pad(x, [(0, -len(x) % chunk), (0, 0)]) for x in (mask, residual))
     return sum_rows(terms, (mask, residual), -(-block_rows(size) // chunk) * chunk)

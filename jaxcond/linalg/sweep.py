@@ -19,7 +19,8 @@ from jaxcond.linalg.tolerances import epsilon
 from jaxcond.linalg.tuning import tuning
 
 # LAPACK calls this small start no threads, which would go on spinning beside XLA's own.
-INNER_BLOCK = 16
+MAX_INNER_BLOCK = 31
+ALIGNMENT = 16
 
 
 class Swept(NamedTuple):
@@ -36,7 +37,8 @@ def tiling(size: int) -> tuple[int, int]:
     # Tall tiles multiply faster, and short ones waste less on the diagonal.
     tallest = tuning().tile_size
     least = max(1, round(size / np.clip(tallest * (size / 6000) ** 0.65, tallest // 8, tallest)))
-    options = [(n, -(-size // (n * INNER_BLOCK)) * INNER_BLOCK) for n in range(least, least * 5 // 4 + 1)]
+    unit = ALIGNMENT if least > 1 else -(-size // MAX_INNER_BLOCK)
+    options = [(n, -(-size // (n * unit)) * unit) for n in range(least, least * 5 // 4 + 1)]
     return min(options, key=math.prod)
 
 
@@ -102,14 +104,15 @@ def _whiten(block: Array, sides: tuple[Array, ...]) -> tuple[Array, Any]:
 def _inverse_root(block: Array) -> tuple[Array, Array]:
     """Return the diagonal of L, and L⁻ᵀ, by eliminating the block above an identity."""
     size = len(block)
-    identity = jnp.eye(INNER_BLOCK, dtype=block.dtype)
+    inner = max(n for n in range(1, MAX_INNER_BLOCK + 1) if size % n == 0)
+    identity = jnp.eye(inner, dtype=block.dtype)
 
     def step(work: Array, start: Array) -> tuple[Array, tuple[Array, Array]]:
-        rows = lax.dynamic_slice_in_dim(work, start, INNER_BLOCK)
-        lower = lax.linalg.cholesky(lax.dynamic_slice_in_dim(rows, start, INNER_BLOCK, 1))
+        rows = lax.dynamic_slice_in_dim(work, start, inner)
+        lower = lax.linalg.cholesky(lax.dynamic_slice_in_dim(rows, start, inner, 1))
         rows = matmul(solve_lower(lower, identity).T, rows)
         return work - matmul(rows[:, :size].T, rows), (diagonal(lower), rows[:, size:])
 
     work = jnp.concatenate([block, jnp.eye(size, dtype=block.dtype)], 1)
-    _, (pivots, inverse) = lax.scan(step, work, jnp.arange(0, size, INNER_BLOCK))
+    _, (pivots, inverse) = lax.scan(step, work, jnp.arange(0, size, inner))
     return pivots.ravel(), inverse.reshape(size, size).T

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from jaxcond.kernels.base import Kernel, Points
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.products import diagonal_matrix, pad_with_identity
+from jaxcond.linalg.tuning import block_rows
 
 
 class Data(NamedTuple):
@@ -61,8 +62,13 @@ class Predictor(eqx.Module):
 
     @property
     @abc.abstractmethod
-    def width(self) -> int:
-        """How many numbers `moments` holds for each point."""
+    def terms(self) -> int:
+        """How many terms a prediction sums."""
+
+    @property
+    def chunk(self) -> int:
+        """How many points to predict at a time. Square products run fastest."""
+        return block_rows(self.terms, at_least=min(self.terms, 1024))
 
     def locate(self, kernel: Kernel, X: Points) -> Any:
         """Return `nearby`: what is better found about each point outside compiled code."""

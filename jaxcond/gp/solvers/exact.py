@@ -110,7 +110,7 @@ class Factor(Invertible):
     cheap_mean: ClassVar[bool] = True
 
     @property
-    def width(self) -> int:
+    def terms(self) -> int:
         return len(self.points)
 
     def _whiten(self, vectors: Float[Array, "m n"]) -> list[Array]:

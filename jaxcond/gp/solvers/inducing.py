@@ -113,7 +113,7 @@ class Summary(Predictor):
     cheap_mean: ClassVar[bool] = True
 
     @property
-    def width(self) -> int:
+    def terms(self) -> int:
         return len(self.points)
 
     def moments(self, kernel: Kernel, X: Points, nearby: Any) -> tuple[Array, Array]:

@@ -129,7 +129,7 @@ class Smoother(Invertible):
     precision: Float[Array, " n"]
 
     @property
-    def width(self) -> int:
+    def terms(self) -> int:
         return 8 * self.mean[0].size
 
     def moments(self, kernel: Kernel, X: Points, nearby: Any) -> tuple[Array, Array]:

@@ -51,7 +51,7 @@ class Vecchia(Solver):
 
     def prepared(self, kernel: Kernel, X: Any, y: Any) -> Solver:
         eager = is_eager(kernel, X, y)
-        if self.sets is not None and len(self.sets) == len(X) and not (eager and self._is_stale(X)):
+        if self.sets is not None and len(self.sets) == len(X) and not (eager and self._is_stale(np.asarray(X))):
             return self
         return self.renewed(kernel, X, y)
 
@@ -90,7 +90,12 @@ def _probes(X: Any) -> Any:
     """Return where a few rows lie within the range of the data, in hundredths."""
     low, high = X.min(0, keepdims=True), X.max(0, keepdims=True)
     numbers = np.linspace(0, len(X) - 1, PROBES).astype(int)
-    return (100 * (X[numbers] - low) / (high - low + (high == low))).astype(np.int32)
+    if is_traced(X):  # a sum, unlike an index, needs no gather of sharded rows
+        picks = jnp.arange(len(X))[None, :, None] == numbers[:, None, None]
+        rows = jnp.where(picks, X[None], 0).sum(1)
+    else:
+        rows = X[numbers]
+    return (100 * (rows - low) / (high - low + (high == low))).astype(np.int32)
 
 
 def _gather(data: Data, sets: Array, valid: Array) -> Data:
@@ -134,8 +139,12 @@ class Local(Predictor):
         return [(rows, min(count, len(rows))) for rows, count in levels if count and len(rows)]
 
     @property
-    def width(self) -> int:
-        return (2 * self.neighbors) ** 2
+    def terms(self) -> int:
+        return 2 * self.neighbors
+
+    @property
+    def chunk(self) -> int:
+        return block_rows(self.terms**2)
 
     def locate(self, kernel: Kernel, X: Points) -> Any:
         if is_traced(self, X) or len(X) * len(self.data.X) < MIN_TREE_PAIRS:
@@ -175,7 +184,7 @@ class Local(Predictor):
 
     def covariance(self, kernel: Kernel, X: Points, nearby: Any) -> Array:
         krige, rows = functools.partial(self._krige, kernel), self._nearby(X, nearby)
-        local, weights, _ = scan_rows(krige, (X, rows), block_rows(self.width))
+        local, weights, _ = scan_rows(krige, (X, rows), self.chunk)
         # Each error is a weighted sum of the process at the point and of the data at its neighbours.
         points = lax.collapse(jnp.concatenate([X[:, None], local.X], 1), 0, 2)
         signed = jnp.pad(-weights, [(0, 0), (1, 0)], constant_values=1)
