@@ -82,27 +82,27 @@ def checked(function: Callable[..., Any], static: tuple[str, ...] = ()) -> Calla
     most of the compile time and is seldom needed.
     """
 
-    def attempt(*args: Any, first_attempt: bool, **kwargs: Any) -> tuple[Any, _Verdict]:
+    def attempt(*args: Any, eager: bool, first_attempt: bool, **kwargs: Any) -> tuple[Any, _Verdict]:
         token = _first_attempt.set(first_attempt)
         try:
             with collecting() as reports, _mesh_of(args):
-                return function(*args, **kwargs), _verdict(reports)
+                return function(*args, **kwargs), _verdict(reports, checkable=not eager)
         finally:
             _first_attempt.reset(token)
 
     attempt.__name__ = function.__name__  # names it in profiles and logs
-    compiled = jax.jit(attempt, static_argnames=(*static, "first_attempt"))
+    compiled = jax.jit(attempt, static_argnames=(*static, "eager", "first_attempt"))
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         eager = is_eager(args)
-        result, verdict = compiled(*args, first_attempt=eager, **kwargs)
+        result, verdict = compiled(*args, eager=eager, first_attempt=eager, **kwargs)
         if not eager or not verdict.checks or is_traced(verdict.failure):
             return result
         if not np.asarray(verdict.failure).any():
             return result
         if any(message == _DOUBT for message, _ in verdict.checks):
-            result, verdict = compiled(*args, first_attempt=False, **kwargs)
+            result, verdict = compiled(*args, eager=True, first_attempt=False, **kwargs)
         _raise_failure(verdict)
         return result
 
@@ -117,7 +117,7 @@ def _mesh_of(args: Any) -> Any:
     return jax.sharding.use_abstract_mesh(next(found, active))
 
 
-def _verdict(reports: list[tuple[str, Array]]) -> _Verdict:
+def _verdict(reports: list[tuple[str, Array]], checkable: bool) -> _Verdict:
     reports = [(message, bad) for message, bad in reports if bad.size]
     failures = jnp.zeros(len(reports), jnp.int32)
     for number, (message, bad) in enumerate(reports):
@@ -125,7 +125,8 @@ def _verdict(reports: list[tuple[str, Array]]) -> _Verdict:
         countdown = bad.size - jax.lax.iota(jnp.int32, bad.size).reshape(bad.shape)
         failure = jnp.max(bad * countdown)
         failures += failure * (np.arange(len(reports)) == number)
-        checkify.debug_check(failure == 0, message)
+        if checkable:  # even an idle check puts a call on JAX's slow path of dispatch
+            checkify.debug_check(failure == 0, message)
     return _Verdict(failures, tuple((message, bad.shape) for message, bad in reports))
 
 

@@ -153,10 +153,10 @@ class _Task:
         start = np.asarray(loss.start)
         thorough = len(loss.rows.y) <= MAX_THOROUGH_ROWS and len(start) == self._own(loss)
         points = points[: 2 * POLISHED if thorough else POLISHED]
-        values = [np.nan_to_num(evaluate(loss, point)[0], nan=np.inf) for point, _ in points]
-        order = np.argsort(values, kind="stable")[: POLISHED if thorough else 1]
-        runs = [self.descend(loss, points[index][0], points[index][1]()) for index in order]
-        if thorough or not runs or not evaluate(loss, start)[0] > min(values):
+        if len(points) > 1:
+            points.sort(key=lambda found: np.nan_to_num(evaluate(loss, found[0])[0], nan=np.inf))
+        runs = [self.descend(loss, point, root()) for point, root in points[: POLISHED if thorough else 1]]
+        if thorough or not runs or not np.isfinite(runs[0].value) or evaluate(loss, start)[0] < runs[0].value:
             runs.append(self.descend(loss, start))
         return runs
 

@@ -23,6 +23,8 @@ SEARCH_STEPS = 150
 # Enough to rank optima, and to tell whether two runs ended at the same one.
 SEARCH_TOLERANCE = 2e-3
 SAME_OPTIMUM = 0.05
+# The search ends early if this many starts all reach one optimum.
+UNANIMOUS = 6
 MAX_PRECONDITIONED = 64
 
 
@@ -35,10 +37,13 @@ def search(loss: Loss, starts: int, bar: Any) -> list[tuple[np.ndarray, Callable
     function = functools.partial(evaluate, jax.device_put(small))
     points = _scan(function, small, starts - 1)
     method = LBFGS(SEARCH_TOLERANCE, np.eye(min(len(small.start), MAX_PRECONDITIONED), dtype=points.dtype))
-    firsts = [np.asarray(small.start), *points]
-    runs = [minimize(function, method, point, SEARCH_STEPS, bar) for point in firsts]
+    given, runs = minimize(function, method, np.asarray(small.start), SEARCH_STEPS, bar), []
+    for point in points:
+        runs.append(minimize(function, method, point, SEARCH_STEPS, bar))
+        if len(runs) >= UNANIMOUS and np.ptp([run.value for run in runs]) < SAME_OPTIMUM:
+            break
     distinct: list[Run] = []
-    for run in sorted(runs, key=lambda run: float(run.value)):
+    for run in sorted([given, *runs], key=lambda run: float(run.value)):
         if np.isfinite(run.value) and all(abs(run.value - x.value) > SAME_OPTIMUM for x in distinct):
             distinct.append(run)
     rest = np.asarray(loss.start)[len(small.start) :]

@@ -22,6 +22,7 @@ from jaxcond.gp.model import (
     padded_rows,
     report_noise,
     report_points,
+    report_unresolved,
     to_data,
 )
 from jaxcond.gp.posterior import Posterior
@@ -177,6 +178,7 @@ def _checked_moments(
     gp, queries = cast((gp, queries), predictor.gram.dtype)
     mean, variance, _, noise = _moments(frame, gp, predictor, queries)
     bad = _report_queries(frame, gp, predictor, queries[0], noise)
+    bad |= report_unresolved(jnp.isnan(mean).any(), mean.dtype)
     return [poison({"mean": mean, "variance": variance}[name], bad) for name in wanted]
 
 

@@ -1,5 +1,6 @@
 """A set of coordinates that is read by a slice where it can be, and by a gather otherwise."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -19,6 +20,7 @@ class Indices(eqx.Module):
         return len(self.span)
 
     @staticmethod
+    @functools.lru_cache
     def between(start: int, stop: int) -> "Indices":
         return Indices(None, range(start, stop))
 

@@ -25,7 +25,9 @@ def matmul(a: Float[Array, "*#batch i j"], b: Float[Array, "*#batch j k"]) -> Ar
     """Return `a @ b`."""
     inner = a.shape[-1]
     matrices = b.size // max(1, inner * b.shape[-1])
-    if 0 < inner <= MAX_UNROLLED_INNER and matrices >= MIN_LANE_ROWS:
+    # `jax.vmap` hides its axis, so tiny matrices are unrolled even if they seem to be few.
+    tiny = max(a.shape[-2], b.shape[-1]) <= MAX_UNROLLED_INNER
+    if 0 < inner <= MAX_UNROLLED_INNER and (tiny or matrices >= MIN_LANE_ROWS):
         a, b = aligned(a, b)
         terms = (a[..., :, j, None] * b[..., None, j, :] for j in range(inner))
         return functools.reduce(jnp.add, terms)
