@@ -18,14 +18,21 @@ MAX_RATIO = 10
 def textbook(cov, x, cholesky, solve, log):
     """Return the conditional mean and variances given the first coordinates, and their density."""
     lower = cholesky(cov[:OBSERVED, :OBSERVED])
-    cross, whitened = solve(lower, cov[:OBSERVED, OBSERVED:]), solve(lower, x[:OBSERVED, None])[:, 0]
-    score = -whitened @ whitened / 2 - sum(map(log, np.diag(lower))) - OBSERVED * np.log(2 * np.pi) / 2
+    cross, whitened = (
+        solve(lower, cov[:OBSERVED, OBSERVED:]),
+        solve(lower, x[:OBSERVED, None])[:, 0],
+    )
+    score = (
+        -whitened @ whitened / 2 - sum(map(log, np.diag(lower))) - OBSERVED * np.log(2 * np.pi) / 2
+    )
     return whitened @ cross, np.diag(cov)[OBSERVED:] - (cross**2).sum(0), score
 
 
 def exact(cov, x):
     def wrap(function):
-        return lambda *arrays: np.array(function(*(mpmath.matrix(a.tolist()) for a in arrays)).tolist())
+        return lambda *arrays: np.array(
+            function(*(mpmath.matrix(a.tolist()) for a in arrays)).tolist()
+        )
 
     with mpmath.workdps(50):
         cov, x = (np.vectorize(mpmath.mpf)(a.astype(float)) for a in (cov, x))
@@ -68,13 +75,21 @@ def _by_imputing(rows, cov, x):
     g, mask = jc.Gaussian(0, cov), np.arange(SIZE) < OBSERVED
     table = np.tile(np.where(mask, x, np.nan), (rows, 1))
     filled = jc.impute(g, table)
-    return filled.mean[0, OBSERVED:], filled.variance[0, OBSERVED:], jc.log_density(g, table, mask)[0]
+    return (
+        filled.mean[0, OBSERVED:],
+        filled.variance[0, OBSERVED:],
+        jc.log_density(g, table, mask)[0],
+    )
 
 
 def _by_observing(cov, x):
     g, picks = jc.Gaussian(0, cov), np.eye(OBSERVED, SIZE, dtype=cov.dtype)
     rest = jc.observe(g, picks, x[:OBSERVED])
-    return rest.mean[OBSERVED:], rest.variance[OBSERVED:], jc.log_density(jc.affine(g, picks), x[:OBSERVED])
+    return (
+        rest.mean[OBSERVED:],
+        rest.variance[OBSERVED:],
+        jc.log_density(jc.affine(g, picks), x[:OBSERVED]),
+    )
 
 
 class Lookup(jc.kernels.Kernel):
@@ -108,18 +123,30 @@ def errors(path, condition, dtype):
     cov, x, truth = problems(condition, dtype)
 
     def rms(results):
-        return np.array([np.sqrt(np.mean((np.asarray(a, float) - b) ** 2)) for a, b in zip(results, truth, strict=True)])
+        return np.array(
+            [
+                np.sqrt(np.mean((np.asarray(a, float) - b) ** 2))
+                for a, b in zip(results, truth, strict=True)
+            ]
+        )
 
     return rms(PATHS[path](cov, x)), rms(_each(lapack, cov, x))
 
 
 def report(settings):
     conditions = CONDITIONS[settings.dtype]
-    print("| Error over LAPACK's, at condition number | " + " | ".join(f"{c:.0e}" for c in conditions) + " |")
+    print(
+        "| Error over LAPACK's, at condition number | "
+        + " | ".join(f"{c:.0e}" for c in conditions)
+        + " |"
+    )
     print("|---|" + "--:|" * len(conditions))
     for path in PATHS:
         ratios = [np.max(np.divide(*errors(path, c, settings.dtype))) for c in conditions]
         flag = "" if all(ratio <= MAX_RATIO for ratio in ratios) else " FAILED"
-        print(f"| {path} | " + " | ".join(f"{ratio:.1f}" for ratio in ratios) + f" |{flag}", flush=True)
+        print(
+            f"| {path} | " + " | ".join(f"{ratio:.1f}" for ratio in ratios) + f" |{flag}",
+            flush=True,
+        )
     means = [errors("one matrix", c, settings.dtype)[1][0] for c in conditions]
     print("| LAPACK's own error in the mean | " + " | ".join(f"{e:.0e}" for e in means) + " |\n")

@@ -48,7 +48,9 @@ def pairs(size):
         ),
         "sample": (
             lambda m, c, x, o: jc.sample(KEY, G(m, c)),
-            lambda m, c, x, o: m + jnp.linalg.cholesky(c) @ jax.random.normal(KEY, m.shape, m.dtype),
+            lambda m, c, x, o: (
+                m + jnp.linalg.cholesky(c) @ jax.random.normal(KEY, m.shape, m.dtype)
+            ),
         ),
         "leave_one_out": (
             lambda m, c, x, o: jc.leave_one_out(G(m, c), x),
@@ -89,7 +91,13 @@ def single(settings):
 
 def batched(settings):
     rows = settings.pick(cpu=10_000, small=100)
-    _sweep(settings, f"vmap, D=6, {rows:,} rows", 6, (rows,), lambda f, args: jitted(jax.vmap(f), *args))
+    _sweep(
+        settings,
+        f"vmap, D=6, {rows:,} rows",
+        6,
+        (rows,),
+        lambda f, args: jitted(jax.vmap(f), *args),
+    )
 
 
 def low_rank(settings):
@@ -99,10 +107,14 @@ def low_rank(settings):
 
     rng = np.random.default_rng(0)
     for size in settings.pick(cpu=[1000, 100_000], small=[100]):
-        args = settings.put(rng.normal(size=(size, 20)), rng.uniform(1, 2, size), rng.normal(size=size))
+        args = settings.put(
+            rng.normal(size=(size, 20)), rng.uniform(1, 2, size), rng.normal(size=size)
+        )
         ours = jitted(lambda f, d, x: jc.log_density(jc.Gaussian(0, jc.LowRank(f, d)), x), *args)
         theirs = jitted(lambda f, d, x: LowRankMultivariateNormal(0 * x, f, d).log_prob(x), *args)
-        compare(f"low-rank density, D={size:,}, rank 20", ours, {"NumPyro": theirs}, settings.tolerance)
+        compare(
+            f"low-rank density, D={size:,}, rank 20", ours, {"NumPyro": theirs}, settings.tolerance
+        )
 
 
 JOBS = [eager, single, batched, low_rank]

@@ -12,9 +12,13 @@ from bench.harness import compare, jitted, random_cov
 
 def batches(settings):
     rng = np.random.default_rng(0)
-    for size in settings.pick(cpu=[2, 4, 8, 12, 16, 24, 32, 64], small=[4], accelerator=[4, 8, 16, 32]):
+    for size in settings.pick(
+        cpu=[2, 4, 8, 12, 16, 24, 32, 64], small=[4], accelerator=[4, 8, 16, 32]
+    ):
         rows = settings.pick(
-            cpu=min(20_000, 2_000_000 // size**2), small=500, accelerator=1_000_000 // max(1, size // 16) ** 3
+            cpu=min(20_000, 2_000_000 // size**2),
+            small=500,
+            accelerator=1_000_000 // max(1, size // 16) ** 3,
         )
         cov = np.resize(random_cov(rng, size, (min(rows, 20_000),)), (rows, size, size))
         yield f"D={size}, {rows:,} rows", *settings.put(*rng.normal(size=(2, rows, size)), cov)
@@ -29,7 +33,13 @@ def condition(settings):
         args = mean, cov, x[:, : x.shape[1] // 2]
         peers = {"Cholesky formula": jitted(jax.vmap(plain.condition), *args)}
         moved = 1.25 * cov.nbytes + 2 * mean.nbytes
-        compare(f"condition, {name}", jitted(jax.vmap(ours), *args), peers, settings.tolerance, bytes_moved=moved)
+        compare(
+            f"condition, {name}",
+            jitted(jax.vmap(ours), *args),
+            peers,
+            settings.tolerance,
+            bytes_moved=moved,
+        )
 
 
 def gradient(settings):
@@ -37,7 +47,9 @@ def gradient(settings):
         return jax.grad(lambda cov, mean, x: jax.vmap(density)(x, mean, cov).sum())
 
     for name, mean, x, cov in batches(settings):
-        ours = jitted(summed(lambda x, *parts: jc.log_density(jc.Gaussian(*parts), x)), cov, mean, x)
+        ours = jitted(
+            summed(lambda x, *parts: jc.log_density(jc.Gaussian(*parts), x)), cov, mean, x
+        )
         peers = {"jax.scipy.stats": jitted(summed(multivariate_normal.logpdf), cov, mean, x)}
         moved = 2 * (cov.nbytes + mean.nbytes)
         compare(f"density gradient, {name}", ours, peers, settings.tolerance, bytes_moved=moved)

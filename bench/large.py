@@ -32,18 +32,30 @@ def _tinygp(lengthscale, variance, noise, t, y):
 
 def series(settings):
     def ours(lengthscale, variance, noise, t, y):
-        return jc.log_marginal_likelihood(jc.GP(kernels.Matern32(lengthscale, variance), noise), t, y)
+        return jc.log_marginal_likelihood(
+            jc.GP(kernels.Matern32(lengthscale, variance), noise), t, y
+        )
 
     rng, others = np.random.default_rng(0), {"sequential scan": plain.matern32_by_scan}
     if settings.scale == "cpu":
         others |= {"tinygp": _tinygp} if installed("tinygp") else {}
-        others |= {"celerite2": _celerite} if installed("celerite2") and settings.dtype == np.float64 else {}
-    for rows in settings.pick(cpu=[10_000, 100_000, 1_000_000], small=[2000], accelerator=[1_000_000]):
+        others |= (
+            {"celerite2": _celerite}
+            if installed("celerite2") and settings.dtype == np.float64
+            else {}
+        )
+    for rows in settings.pick(
+        cpu=[10_000, 100_000, 1_000_000], small=[2000], accelerator=[1_000_000]
+    ):
         t = np.cumsum(rng.uniform(0.5, 1.5, rows)) - rows / 2
         args = settings.put(np.log([20, 1.3, 0.1]), t, np.sin(t / 20) + 0.3 * rng.normal(size=rows))
-        contenders = {name: peers.with_gradient(function, *args) for name, function in others.items()}
+        contenders = {
+            name: peers.with_gradient(function, *args) for name, function in others.items()
+        }
         name = f"Matérn-3/2 likelihood and gradient, n={rows:,}"
-        compare(name, peers.with_gradient(ours, *args), contenders, 10 * settings.tolerance, rounds=5)
+        compare(
+            name, peers.with_gradient(ours, *args), contenders, 10 * settings.tolerance, rounds=5
+        )
 
 
 def _satellite():
@@ -75,14 +87,18 @@ def satellite(settings):
     X, y, X_test, run, describe = data
 
     def theirs():
-        model = gpboost.GPModel(gp_coords=X, cov_function="exponential", gp_approx="vecchia", num_neighbors=30)
+        model = gpboost.GPModel(
+            gp_coords=X, cov_function="exponential", gp_approx="vecchia", num_neighbors=30
+        )
         model.fit(y, np.column_stack([np.ones(len(X)), X]))
         basis = np.column_stack([np.ones(len(X_test)), X_test])
         result = model.predict(gp_coords_pred=X_test, X_pred=basis, predict_var=True)
         return -model.get_current_neg_log_likelihood(), result["mu"], result["var"]
 
     gp = jc.GP(kernels.Matern12(), mean=jc.Trend(1), solver=solvers.Vecchia(30))
-    compare("satellite temperatures", lambda: run(gp), {"GPBoost": theirs}, describe=describe, rounds=1)
+    compare(
+        "satellite temperatures", lambda: run(gp), {"GPBoost": theirs}, describe=describe, rounds=1
+    )
 
 
 def satellite_models(settings):
@@ -112,7 +128,9 @@ def inducing(settings):
     if (data := _kin40k()) is None:
         return
     rows, count = settings.pick(cpu=(None, 512), small=(500, 16))
-    args = settings.put(np.log([*np.linspace(1, 2, 8), 1.3, 0.1]), data[0][:count], data[0][:rows], data[1][:rows])
+    args = settings.put(
+        np.log([*np.linspace(1, 2, 8), 1.3, 0.1]), data[0][:count], data[0][:rows], data[1][:rows]
+    )
 
     def step(bound):
         def function(logs, points, X, y):
@@ -141,7 +159,10 @@ def inducing_fit(settings):
         return
     import torch
 
-    (rows, count, steps), (X, y, X_test, y_test) = settings.pick(cpu=(None, 512, 100), small=(500, 16, 5)), data
+    (rows, count, steps), (X, y, X_test, y_test) = (
+        settings.pick(cpu=(None, 512, 100), small=(500, 16, 5)),
+        data,
+    )
     X, y = X[:rows], y[:rows]
 
     def ours():
@@ -161,12 +182,20 @@ def inducing_fit(settings):
     for name, run in ("jaxcond", ours), ("GPyTorch with Adam", theirs):
         start = time.perf_counter()
         error = np.sqrt(np.mean((np.asarray(run()) - y_test) ** 2))
-        print(f"kin40k, {steps} steps, {name}: RMSE {error:.4f} in {time.perf_counter() - start:.0f} s", flush=True)
+        print(
+            f"kin40k, {steps} steps, {name}: RMSE {error:.4f} in "
+            f"{time.perf_counter() - start:.0f} s",
+            flush=True,
+        )
 
 
 def million(settings):
     """Run this job alone: it reports the process's peak memory."""
-    for solver, columns in (solvers.StateSpace(), 1), (solvers.Inducing(), 2), (solvers.Vecchia(), 2):
+    for solver, columns in (
+        (solvers.StateSpace(), 1),
+        (solvers.Inducing(), 2),
+        (solvers.Vecchia(), 2),
+    ):
         for rows in settings.pick(cpu=[100_000, 1_000_000], small=[600]):
             X, y = settings.put(*smooth_data(rows, columns))
             start = time.perf_counter()
@@ -179,8 +208,13 @@ def million(settings):
                 call.run()
                 seconds.append(call.run()[1])
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-            times = "prepare {:.2f} s, gradient {:.2f} s, posterior and n/10 predictions {:.2f} s".format(*seconds)
-            print(f"{type(solver).__name__}, n={rows:,}: {times}; peak so far {peak:.1f} GiB", flush=True)
+            times = "prepare {:.2f} s, gradient {:.2f} s, posterior and n/10 predictions {:.2f} s".format(
+                *seconds
+            )
+            print(
+                f"{type(solver).__name__}, n={rows:,}: {times}; peak so far {peak:.1f} GiB",
+                flush=True,
+            )
 
 
 def _score(kernel, solver, X, y):

@@ -21,7 +21,9 @@ def gappy(rows, size, rate):
 
 def _race(settings, job, cases, ours, formula, wrap=lambda f: f):
     def mapped(chunk):
-        return lambda cov, mean, x: jax.lax.map(lambda row: formula(mean, cov, row), x, batch_size=chunk)
+        return lambda cov, mean, x: jax.lax.map(
+            lambda row: formula(mean, cov, row), x, batch_size=chunk
+        )
 
     for size, rate in cases:
         rows = settings.pick(cpu=640_000 // size, small=500, accelerator=2**28 // size**2)
@@ -36,7 +38,9 @@ def _race(settings, job, cases, ours, formula, wrap=lambda f: f):
 
 def _cases(settings):
     rates = [(size, rate) for size in (32, 128) for rate in (0.01, 0.1, 0.3, 0.5, 0.9)]
-    return settings.pick(cpu=[*rates, (64, 0.5)], small=[(8, 0.1)], accelerator=[(32, 0.1), (128, 0.1)])
+    return settings.pick(
+        cpu=[*rates, (64, 0.5)], small=[(8, 0.1)], accelerator=[(32, 0.1), (128, 0.1)]
+    )
 
 
 def _density(cov, mean, x):
@@ -79,7 +83,13 @@ def imputer(settings):
         return f"RMSE {np.sqrt(np.mean((filled - complete)[np.isnan(x)] ** 2)):.4f}"
 
     peers = {"IterativeImputer": lambda: IterativeImputer().fit_transform(x)}
-    compare(f"fit and impute, {len(x):,} × 32", lambda: _fit_and_impute(x), peers, describe=error, rounds=1)
+    compare(
+        f"fit and impute, {len(x):,} × 32",
+        lambda: _fit_and_impute(x),
+        peers,
+        describe=error,
+        rounds=1,
+    )
 
 
 def long_table(settings):

@@ -18,7 +18,9 @@ def condition(mean, cov, values):
 
 def _padded(mean, cov, x):
     seen = ~jnp.isnan(x)
-    lower = jnp.linalg.cholesky(jnp.where(seen[:, None] & seen, cov, jnp.eye(len(x), dtype=x.dtype)))
+    lower = jnp.linalg.cholesky(
+        jnp.where(seen[:, None] & seen, cov, jnp.eye(len(x), dtype=x.dtype))
+    )
     return seen, lower, jnp.where(seen, x, mean) - mean
 
 
@@ -34,9 +36,13 @@ def masked_density(mean, cov, x):
 
 
 def observe(mean, cov, matrix, values, noise):
-    lower = jnp.linalg.cholesky(matrix @ cov @ matrix.T + noise * jnp.eye(len(matrix), dtype=cov.dtype))
+    lower = jnp.linalg.cholesky(
+        matrix @ cov @ matrix.T + noise * jnp.eye(len(matrix), dtype=cov.dtype)
+    )
     cross = solve_triangular(lower, matrix @ cov, lower=True)
-    return mean + solve_triangular(lower, values - matrix @ mean, lower=True) @ cross, cov - cross.T @ cross
+    return mean + solve_triangular(
+        lower, values - matrix @ mean, lower=True
+    ) @ cross, cov - cross.T @ cross
 
 
 def inverse(cov):

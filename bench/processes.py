@@ -39,12 +39,16 @@ def scikit_learn_fit(X, y):
 
     kernel = kernels.ConstantKernel() * kernels.RBF(np.ones(X.shape[1])) + kernels.WhiteKernel()
     with warnings.catch_warnings(action="ignore"):
-        model = GaussianProcessRegressor(kernel, normalize_y=True).fit((X - X.mean(0)) / X.std(0), y)
+        model = GaussianProcessRegressor(kernel, normalize_y=True).fit(
+            (X - X.mean(0)) / X.std(0), y
+        )
     return model.log_marginal_likelihood_value_ - len(y) * np.log(y.std())
 
 
 def fit(settings):
-    for name, rows in settings.pick(cpu=[("concrete", 1030), ("power", 3000)], small=[("concrete", 60)]):
+    for name, rows in settings.pick(
+        cpu=[("concrete", 1030), ("power", 3000)], small=[("concrete", 60)]
+    ):
         table = read_data(f"uci_{name}.csv")
         if table is None or not installed("sklearn"):
             continue

@@ -28,10 +28,16 @@ def reference():
     parts = ["# API reference\n"]
     for suffix in MODULES:
         module = importlib.import_module("jaxcond" + suffix)
-        own = [k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__]
+        own = [
+            k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
+        ]
         names = getattr(module, "__all__", [name for name in own if not name.startswith("_")])
         parts.append(f"## {module.__name__.replace('.gp', '')}\n")
-        parts += [describe(name, getattr(module, name)) for name in names if callable(getattr(module, name))]
+        parts += [
+            describe(name, getattr(module, name))
+            for name in names
+            if callable(getattr(module, name))
+        ]
     return "\n".join(parts)
 
 

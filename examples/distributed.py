@@ -25,10 +25,16 @@ def load_rows(process):
 def work(address, process):
     jax.config.update("jax_enable_x64", True)
     jax.distributed.initialize(
-        address, PROCESSES, process, coordinator_bind_address=address, cluster_detection_method="deactivate"
+        address,
+        PROCESSES,
+        process,
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
     )
     mesh = jax.make_mesh((jax.device_count(),), ("rows",))
-    table = jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P("rows")), load_rows(process))
+    table = jax.make_array_from_process_local_data(
+        jax.NamedSharding(mesh, jax.P("rows")), load_rows(process)
+    )
     fit = jc.fit_gaussian(table)
     if process == 0:
         print(f"log-likelihood {fit.log_likelihood:.6f}, mean {fit.model.mean.round(6).tolist()}")
@@ -37,7 +43,9 @@ def work(address, process):
 def launch():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    workers = [subprocess.Popen([sys.executable, __file__, address, str(n)]) for n in range(PROCESSES)]
+    workers = [
+        subprocess.Popen([sys.executable, __file__, address, str(n)]) for n in range(PROCESSES)
+    ]
     try:
         sys.exit(max(abs(worker.wait(timeout=300)) for worker in workers))
     finally:

@@ -15,7 +15,9 @@ observed = table.columns.isin(["age", "bmi", "bp", "s5"])
 rest = jc.condition(joint, observed, table.loc[:, observed])
 print(f"Disease progression of {len(table)} patients, given age, bmi, bp and s5:")
 print(f"  predicted {np.round(rest.mean[:5, -1])}, actual {table['target'].to_numpy()[:5]}")
-print(f"  standard deviation {rest.variance[0, -1] ** 0.5:.1f}, down from {table['target'].std():.1f}")
+print(
+    f"  standard deviation {rest.variance[0, -1] ** 0.5:.1f}, down from {table['target'].std():.1f}"
+)
 
 co2 = sm.datasets.co2.load_pandas().data["co2"].resample("MS").mean()  # some months are NaN
 years = co2.index.year + (co2.index.month - 0.5) / 12

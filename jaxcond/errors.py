@@ -82,7 +82,9 @@ def checked(function: Callable[..., Any], static: tuple[str, ...] = ()) -> Calla
     most of the compile time and is seldom needed.
     """
 
-    def attempt(*args: Any, eager: bool, first_attempt: bool, **kwargs: Any) -> tuple[Any, _Verdict]:
+    def attempt(
+        *args: Any, eager: bool, first_attempt: bool, **kwargs: Any
+    ) -> tuple[Any, _Verdict]:
         token = _first_attempt.set(first_attempt)
         try:
             with collecting() as reports, _mesh_of(args):
@@ -131,7 +133,11 @@ def _verdict(reports: list[tuple[str, Array]], checkable: bool) -> _Verdict:
 
 
 def _raise_failure(verdict: _Verdict) -> None:
-    for failure, (message, shape) in zip(np.asarray(verdict.failure).tolist(), verdict.checks, strict=True):
+    for failure, (message, shape) in zip(
+        np.asarray(verdict.failure).tolist(), verdict.checks, strict=True
+    ):
         if failure:
             member = [int(index) for index in np.unravel_index(math.prod(shape) - failure, shape)]
-            raise ValueError(f"{message} First seen in batch member {member}." if shape else message)
+            raise ValueError(
+                f"{message} First seen in batch member {member}." if shape else message
+            )

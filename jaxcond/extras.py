@@ -11,5 +11,6 @@ def needs_extra(name: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f'`jaxcond.{name}` needs {error.name}. In a clone of jaxcond, run: pip install ".[{name}]"'
+            f"`jaxcond.{name}` needs {error.name}. In a clone of jaxcond, run: pip install "
+            f'".[{name}]"'
         ) from error

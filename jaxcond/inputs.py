@@ -47,7 +47,9 @@ def as_points(data: Any, name: str, columns: int | None = None) -> Any:
 
 def as_mask(data: Any, name: str) -> Any:
     """Return a boolean array, refusing anything that could be read as indices."""
-    mask = jnp.asarray(data) if is_traced(data) or isinstance(data, jax.Array) else np.asarray(data)
+    mask: Any = (
+        jnp.asarray(data) if is_traced(data) or isinstance(data, jax.Array) else np.asarray(data)
+    )
     if mask.dtype == object and all(isinstance(flag, bool | np.bool_) for flag in mask.flat):
         mask = mask.astype(bool)
     if mask.dtype != bool:

@@ -41,8 +41,10 @@ class GaussianDistribution(Distribution):
 
     pytree_data_fields = ("gaussian", "observed")
 
-    def __init__(self, gaussian: Gaussian, observed: Any = None, *, validate_args: Any = None) -> None:
-        self.observed = None if observed is None else as_mask(observed, "observed")
+    def __init__(
+        self, gaussian: Gaussian, observed: Any = None, *, validate_args: Any = None
+    ) -> None:
+        self.observed: Any = None if observed is None else as_mask(observed, "observed")
         shape = np.broadcast_shapes(gaussian.mean.shape, np.shape(self.observed))
         self.gaussian = gaussian
         super().__init__(shape[:-1], shape[-1:], validate_args=validate_args)

@@ -11,7 +11,7 @@ from jaxcond.errors import is_eager
 def padded_size(count: int, smallest: int = 1) -> int:
     """Return the next size on a ladder whose steps shrink, relatively, as cubic costs take over."""
     power = 1 << max(0, count - 1).bit_length()
-    step = power if count <= 64 else 64 if count <= 1024 else power // 32
+    step = power if count <= 64 else 64 if count <= 1024 else power // 64
     return max(smallest, -(-count // step) * step)
 
 

@@ -41,7 +41,7 @@ def parameters(model: Any) -> list[Parameter]:
     """Describe each leaf of `model`, in the order of `jax.tree.leaves`."""
     found = []
     for keys, value in jax.tree.leaves_with_path(model):
-        node, owner, metadata = model, None, {}
+        node, owner, metadata = model, None, dict[str, Any]()
         for key in keys:
             if isinstance(node, tuple | list) and isinstance(key, jax.tree_util.SequenceKey):
                 node = node[key.idx]
@@ -84,4 +84,4 @@ def report_parameters(model: Any) -> Any:
 
 def _map_positive(function: Any, model: Any) -> Any:
     leaves = [function(p.value) if p.positive else p.value for p in parameters(model)]
-    return jax.tree.structure(model).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(model), leaves)

@@ -33,7 +33,7 @@ def band(
     reach = ndtri((1 + level) / 2) * deviation
     ax.plot(known, post.rows.y, ".", color="0.25", markersize=3, label="data")
     (line,) = ax.plot(x, mean, linewidth=1.2, label="mean")
-    style = {"color": line.get_color(), "alpha": 0.25, "linewidth": 0}
+    style: dict[str, Any] = {"color": line.get_color(), "alpha": 0.25, "linewidth": 0}
     ax.fill_between(x, mean - reach, mean + reach, label=f"{level:.0%} band", **style)
     ax.legend()
     return ax
@@ -55,14 +55,30 @@ def field(
         raise ValueError(f'`show` must be "mean", "deviation" or "both", not {show!r}.')
     ax = ax or plt.subplots()[1]
     known = np.asarray(post.rows.X, float)[~np.isnan(post.rows.y)]
-    limits = np.column_stack([known.min(0), known.max(0)]) if extent is None else np.reshape(extent, (2, 2))
+    limits = (
+        np.column_stack([known.min(0), known.max(0)])
+        if extent is None
+        else np.reshape(extent, (2, 2))
+    )
     x, y = np.meshgrid(*(np.linspace(low, high, FIELD_RESOLUTION) for low, high in limits))
-    mean, deviation = (v.reshape(x.shape) for v in _moments(post, np.column_stack([x.flat, y.flat]), False))
-    name, values, colours = ("standard deviation", deviation, "magma") if show == "deviation" else ("mean", mean, "viridis")
+    mean, deviation = (
+        v.reshape(x.shape) for v in _moments(post, np.column_stack([x.flat, y.flat]), False)
+    )
+    name, values, colours = (
+        ("standard deviation", deviation, "magma")
+        if show == "deviation"
+        else ("mean", mean, "viridis")
+    )
     ax.figure.colorbar(ax.pcolormesh(x, y, values, cmap=colours), ax=ax, label=name)
     if show == "both":
         ax.clabel(ax.contour(x, y, deviation, 4, colors="white", linewidths=0.7), fontsize=7)
-    ax.plot(*known.T, "o", color="white", markeredgecolor="black", markersize=min(5, 60 / len(known) ** 0.5))
+    ax.plot(
+        *known.T,
+        "o",
+        color="white",
+        markeredgecolor="black",
+        markersize=min(5, 60 / len(known) ** 0.5),
+    )
     if post.names:
         ax.set(xlabel=post.names[0], ylabel=post.names[1])
     return ax
@@ -109,7 +125,9 @@ def history(fit: Fit, ax: Axes | None = None) -> Axes:
 
 def _require_columns(post: Posterior, count: int, name: str) -> None:
     if post.rows.X.shape[1] != count:
-        raise ValueError(f"`{name}` draws {count} input column(s), but the data have {post.rows.X.shape[1]}.")
+        raise ValueError(
+            f"`{name}` draws {count} input column(s), but the data have {post.rows.X.shape[1]}."
+        )
 
 
 def _moments(post: Posterior, X: np.ndarray, noisy: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -123,5 +141,7 @@ def _outline(ax: Axes, mean: Any, cov: Any, level: float, label: str) -> None:
     radius = ndtri((1 + level) / 2) if flat else np.sqrt(-2 * np.log1p(-level))
     angles = np.linspace(0, 2 * np.pi, 201)
     circle = radius * np.stack([np.cos(angles), np.sin(angles)])
-    (line,) = ax.plot(*(np.asarray(mean)[:, None] + axes * np.sqrt(abs(variances)) @ circle), label=label)
+    (line,) = ax.plot(
+        *(np.asarray(mean)[:, None] + axes * np.sqrt(abs(variances)) @ circle), label=label
+    )
     ax.plot(*np.asarray(mean), "+", color=line.get_color(), markersize=10)

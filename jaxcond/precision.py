@@ -21,7 +21,7 @@ def in_precision(function: Callable[..., Any], *args: Any, like: Any, keep: bool
             take JAX's default dtype.
     """
     wide = any(getattr(leaf, "dtype", None) == np.float64 for leaf in jax.tree.leaves(like))
-    if jax.config.jax_enable_x64 or not wide or jax.default_backend() == "tpu" or not is_eager(args):
+    if jax.enable_x64.value or not wide or jax.default_backend() == "tpu" or not is_eager(args):
         return function(*args)
     with jax.enable_x64(True):
         results = jax.tree.map(_to_host, function(*args))

@@ -70,7 +70,9 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         kernel = RBF(np.ones(X.shape[1])) if self.kernel is None else self.kernel
         self.model_ = GP(kernel, self.noise, self.mean, self.solver)
         if self.optimize:
-            self.fit_ = fit(self.model_, X, y, steps=self.steps, fixed=self.fixed, starts=self.starts)
+            self.fit_ = fit(
+                self.model_, X, y, steps=self.steps, fixed=self.fixed, starts=self.starts
+            )
             self.model_, score = self.fit_.model, self.fit_.log_likelihood
         else:
             score = log_marginal_likelihood(self.model_, X, y)
@@ -81,7 +83,7 @@ class GPRegressor(RegressorMixin, BaseEstimator):
     def predict(
         self, X: Any, return_std: bool = False, return_cov: bool = False, noisy: bool = False
     ) -> Any:
-        """Return the mean, and on request its spread: of the function, or if `noisy` of new data."""
+        """Return the mean, and on request the spread of the function, or if `noisy` of data."""
         check_is_fitted(self)
         if return_std and return_cov:
             raise ValueError("Ask for one of `return_std` and `return_cov`.")
@@ -118,7 +120,9 @@ class GaussianImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
     def transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        X = validate_data(self, X, dtype=np.float64, ensure_all_finite="allow-nan", reset=False, copy=True)
+        X = validate_data(
+            self, X, dtype=np.float64, ensure_all_finite="allow-nan", reset=False, copy=True
+        )
         rows = np.flatnonzero(np.isnan(X).any(1))
         if len(rows):
             gappy = X[rows]

@@ -46,7 +46,7 @@ def imputed(mean, cov, row):
 
 
 def gp_posterior(gram, cross, prior, y, basis=None, new_basis=None):
-    """Return the log-likelihood, and the mean and covariance at new points, by universal kriging."""
+    """Return the log-likelihood, and the universal kriging mean and covariance."""
     inverse = jnp.linalg.inv(gram)
     score = log_normal(0, gram, y, jnp)
     mean, cov = cross @ inverse @ y, prior - cross @ inverse @ cross.T

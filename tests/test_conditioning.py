@@ -27,7 +27,9 @@ def test_the_three_identities(size, dtype, seed):
     by_covariance = jc.condition(g, observed, x[observed])
     by_precision = jc.condition(jc.Gaussian(mean, jc.Precision(precision)), observed, x[observed])
     for result in by_covariance, by_precision:
-        assert_close((result.mean, result.cov), conditional(mean, cov, observed, x[observed]), dtype)
+        assert_close(
+            (result.mean, result.cov), conditional(mean, cov, observed, x[observed]), dtype
+        )
 
     blocks = jc.partition(cov, observed)
     inverse, schur = jc.block_inverse(blocks), jc.schur_complement(cov, observed)
@@ -121,7 +123,10 @@ def test_low_rank_never_forms_the_matrix(rng):
         rest = jc.condition(g, np.arange(0, size, 2), x[::2])
         filled = jc.impute(g, x.at[::3].set(jnp.nan))
         draws = jc.sample(jax.random.key(0), rest)
-        parts = jc.log_density(jc.marginal(g, np.arange(0, size, 2)), x[::2]), jc.log_density(rest, x[1::2])
+        parts = (
+            jc.log_density(jc.marginal(g, np.arange(0, size, 2)), x[::2]),
+            jc.log_density(rest, x[1::2]),
+        )
         return jc.log_density(g, x), sum(parts), filled.variance, draws
 
     compiled = jax.jit(everything).lower(factor, x).compile()

@@ -44,7 +44,9 @@ def expected_impute(mean, cov, x):
 
 def expected_observe(mean, cov, x):
     matrix = jnp.asarray(MATRIX, cov.dtype)
-    gain = cov @ matrix.T @ jnp.linalg.inv(matrix @ cov @ matrix.T + jnp.eye(2, dtype=cov.dtype) / 2)
+    gain = (
+        cov @ matrix.T @ jnp.linalg.inv(matrix @ cov @ matrix.T + jnp.eye(2, dtype=cov.dtype) / 2)
+    )
     return mean + gain @ (x[:2] - matrix @ mean), cov - gain @ matrix @ cov
 
 
@@ -57,7 +59,9 @@ def expected_leave_one_out(mean, cov, x):
 def expected_kl(mean, cov, x):
     inverse = jnp.linalg.inv(cov)
     trace = jnp.diag(inverse) @ (1 + x**2)
-    return (trace + (x - mean) @ inverse @ (x - mean) - SIZE + log_det(cov) - jnp.log1p(x**2).sum()) / 2
+    return (
+        trace + (x - mean) @ inverse @ (x - mean) - SIZE + log_det(cov) - jnp.log1p(x**2).sum()
+    ) / 2
 
 
 def impute(g, x):
@@ -159,7 +163,9 @@ def test_samples_have_the_right_moments_and_derivative(structure, rng):
     factor, diagonal = rng.normal(size=(SIZE, RANK)), rng.uniform(0.5, 1, SIZE)
 
     def draw(scale):
-        g = jc.Gaussian(np.zeros((2, SIZE)), STRUCTURES[structure](scale * factor, scale**2 * diagonal))
+        g = jc.Gaussian(
+            np.zeros((2, SIZE)), STRUCTURES[structure](scale * factor, scale**2 * diagonal)
+        )
         return jc.sample(jax.random.key(0), g, (50_000,))
 
     draws, slopes = jax.jvp(jax.jit(draw), (1.0,), (1.0,))

@@ -44,9 +44,15 @@ def test_gaussian_functions(structure):
         forms = {"dense": cov, "cholesky": jc.Cholesky(cov), "precision": jc.Precision(cov)}
         g = jc.Gaussian(x, forms.get(structure, jc.LowRank(factor, 1)))
         blocks = jc.block_inverse(jc.partition(cov, [1])), jc.schur_complement(cov, [1])
-        return [ours(g, x) for ours, _ in FUNCTIONS.values()], jc.sample(jax.random.key(0), g), blocks
+        return (
+            [ours(g, x) for ours, _ in FUNCTIONS.values()],
+            jc.sample(jax.random.key(0), g),
+            blocks,
+        )
 
-    assert_lowers(with_gradient(jax.vmap(everything)), jnp.ones((20, SIZE, RANK)), jnp.ones((20, SIZE)))
+    assert_lowers(
+        with_gradient(jax.vmap(everything)), jnp.ones((20, SIZE, RANK)), jnp.ones((20, SIZE))
+    )
 
 
 @pytest.mark.parametrize("solver", SOLVERS, ids=lambda solver: type(solver).__name__)

@@ -25,15 +25,24 @@ DEFAULT = jc.GP(kernels.RBF())
 @pytest.fixture(scope="module")
 def best():
     """Return scikit-learn's optimum for a zero mean: the score, then the parameters."""
-    model = GaussianProcessRegressor(sk.RBF() * sk.ConstantKernel() + sk.WhiteKernel(), alpha=0).fit(X[:, None], Y)
+    model = GaussianProcessRegressor(
+        sk.RBF() * sk.ConstantKernel() + sk.WhiteKernel(), alpha=0
+    ).fit(X[:, None], Y)
     return model.log_marginal_likelihood_value_, *np.exp(model.kernel_.theta)
 
 
 def summary(fit):
-    return fit.log_likelihood, fit.model.kernel.lengthscale, fit.model.kernel.variance, fit.model.noise
+    return (
+        fit.log_likelihood,
+        fit.model.kernel.lengthscale,
+        fit.model.kernel.variance,
+        fit.model.noise,
+    )
 
 
-@pytest.mark.parametrize("optimizer", [None, optax.adam(0.1), slow(optax.lbfgs()), slow(optax.sgd(1.0))])
+@pytest.mark.parametrize(
+    "optimizer", [None, optax.adam(0.1), slow(optax.lbfgs()), slow(optax.sgd(1.0))]
+)
 def test_reaches_the_optimum(optimizer, best):
     fit = jc.fit(DEFAULT, X, Y, optimizer, fixed="mean", starts=1)
     assert_close(summary(fit), best, tolerance=2e-3)
@@ -61,7 +70,9 @@ def test_a_slow_wave_without_noise():
     assert "noise-free" in str(fit)
 
 
-@pytest.mark.parametrize(("x", "y"), [(X, 0 * X + 3), (X, 0 * X), (0 * X, Y), ([1], [2]), ([1, 2], [2, 5])])
+@pytest.mark.parametrize(
+    ("x", "y"), [(X, 0 * X + 3), (X, 0 * X), (0 * X, Y), ([1], [2]), ([1, 2], [2, 5])]
+)
 def test_degenerate_data_give_a_finite_model(x, y):
     model = jc.fit(DEFAULT, x, y).model
     prediction = jc.predict(jc.posterior(model, x, y), x)
@@ -70,7 +81,9 @@ def test_degenerate_data_give_a_finite_model(x, y):
 
 
 def test_reports_noise_limits_and_failure(rng):
-    assert "pure noise" in str(jc.fit(DEFAULT, X, np.resize([1, -1], 30) + 0.1 * rng.normal(size=30)))
+    assert "pure noise" in str(
+        jc.fit(DEFAULT, X, np.resize([1, -1], 30) + 0.1 * rng.normal(size=30))
+    )
     short = jc.fit(DEFAULT, X, Y, steps=2, starts=1)
     assert not short.converged
     assert "NOT converge" in str(short)
@@ -97,7 +110,9 @@ def test_zero_and_per_point_noise_stay():
 
 def test_many_series_under_vmap(best, dtype):
     ys = np.stack([Y, -Y, np.where(X > 9, np.inf, Y)] * 7).astype(dtype)
-    fits = jax.jit(jax.vmap(lambda y: jc.fit(DEFAULT, X.astype(dtype), y, fixed="mean", starts=1)))(ys)
+    fits = jax.jit(jax.vmap(lambda y: jc.fit(DEFAULT, X.astype(dtype), y, fixed="mean", starts=1)))(
+        ys
+    )
     for row in 0, 19:
         assert_close([x[row] for x in summary(fits)], best, tolerance=1e-2)
     np.testing.assert_array_equal(fits.converged, [True, True, False] * 7)
@@ -137,7 +152,9 @@ def test_a_kernel_and_a_mean_of_the_user_s_own(best):
 
 def test_outputs_in_different_units_inform_each_other(rng):
     inputs = np.column_stack([np.tile(X, 2), np.repeat([0, 1], 30)])
-    targets = np.concatenate([Y, np.where(X < 6, 5000 - 1000 * np.sin(X) + 50 * rng.normal(size=30), np.nan)])
+    targets = np.concatenate(
+        [Y, np.where(X < 6, 5000 - 1000 * np.sin(X) + 50 * rng.normal(size=30), np.nan)]
+    )
     model = jc.fit(jc.GP(kernels.RBF(dims=0) * kernels.Coregional(2)), inputs, targets).model
     prediction = jc.predict(jc.posterior(model, inputs, targets), inputs[30:])
     np.testing.assert_allclose(prediction.mean, 5000 - 1000 * np.sin(X), atol=350)
@@ -146,11 +163,15 @@ def test_outputs_in_different_units_inform_each_other(rng):
 
 def test_an_unknown_period_is_found(rng):
     x = rng.uniform(0, 400, 120)
-    fit = jc.fit(jc.GP(kernels.Periodic()), x, np.sin(2 * np.pi * x / 17) + 0.3 * rng.normal(size=120))
+    fit = jc.fit(
+        jc.GP(kernels.Periodic()), x, np.sin(2 * np.pi * x / 17) + 0.3 * rng.normal(size=120)
+    )
     assert fit.model.kernel.period == pytest.approx(17, rel=0.01)
 
 
-@pytest.mark.parametrize("solver", [solvers.Vecchia(10), solvers.Inducing(20), slow(solvers.StateSpace())])
+@pytest.mark.parametrize(
+    "solver", [solvers.Vecchia(10), solvers.Inducing(20), slow(solvers.StateSpace())]
+)
 def test_other_solvers_find_the_noise(solver, rng):
     x = rng.uniform(0, 1e4, 2000)
     y = np.sin(x / 1000) + 0.1 * rng.normal(size=2000)
@@ -179,7 +200,10 @@ def test_best_known_fit_of_weekly_co2():
 @pytest.mark.slow
 def test_best_known_fit_of_concrete(read_data):
     table = read_data("uci_concrete.csv")
-    assert jc.fit(jc.GP(kernels.RBF(np.ones(8))), table.iloc[:, :8], table["y"]).log_likelihood > -3230.85 - 0.5
+    assert (
+        jc.fit(jc.GP(kernels.RBF(np.ones(8))), table.iloc[:, :8], table["y"]).log_likelihood
+        > -3230.85 - 0.5
+    )
 
 
 def test_mauna_loa(read_data):

@@ -20,10 +20,14 @@ def test_a_monotone_pattern_has_a_closed_form(rng, dtype):
     fit = jc.fit_gaussian(np.column_stack([x, y]).astype(dtype))
     assert fit.converged
     tolerance = 1e-6 if dtype == np.float64 else 1e-2
-    np.testing.assert_allclose(fit.model.mean, [x.mean(), intercept + slope * x.mean()], rtol=tolerance)
+    np.testing.assert_allclose(
+        fit.model.mean, [x.mean(), intercept + slope * x.mean()], rtol=tolerance
+    )
     expected = x.var() * np.outer([1, slope], [1, slope]) + np.diag([0, own])
     np.testing.assert_allclose(fit.model.cov, expected, rtol=tolerance)
-    score = -30 * np.log(2 * np.pi * np.e * x.var()) - seen.sum() / 2 * np.log(2 * np.pi * np.e * own)
+    score = -30 * np.log(2 * np.pi * np.e * x.var()) - seen.sum() / 2 * np.log(
+        2 * np.pi * np.e * own
+    )
     assert_close(fit.log_likelihood, score, dtype)
 
 
@@ -39,7 +43,9 @@ def test_a_constant_column_and_a_total_are_usable(rng):
 
 
 def test_a_factor_model_matches_scikit_learn(rng):
-    table = (rng.normal(size=(60, 2)) @ rng.normal(size=(2, 80)) + rng.normal(size=(60, 80))) * rng.uniform(1, 9, 80)
+    table = (
+        rng.normal(size=(60, 2)) @ rng.normal(size=(2, 80)) + rng.normal(size=(60, 80))
+    ) * rng.uniform(1, 9, 80)
     theirs = FactorAnalysis(2, tol=1e-9, svd_method="lapack").fit(table)
     fit = jc.fit_gaussian(table, rank=2)
     assert fit.converged
@@ -87,6 +93,8 @@ def test_bfi(read_data):
 
 
 def test_stock_returns(read_data):
-    fit = jc.fit_gaussian(read_data("stock_prices.csv").drop(columns="date").pct_change(fill_method=None)[1:])
+    fit = jc.fit_gaussian(
+        read_data("stock_prices.csv").drop(columns="date").pct_change(fill_method=None)[1:]
+    )
     assert fit.converged
     assert np.linalg.eigvalsh(fit.model.cov).min() > 0

@@ -26,7 +26,9 @@ def results(gp, X, y, X_new):
 
 
 def scikit_learn(kernel, noise, X, y, X_new):
-    model = GaussianProcessRegressor(kernel, alpha=noise, optimizer=None).fit(X.reshape(len(X), -1), y)
+    model = GaussianProcessRegressor(kernel, alpha=noise, optimizer=None).fit(
+        X.reshape(len(X), -1), y
+    )
     mean, deviation = model.predict(X_new.reshape(len(X_new), -1), return_std=True)
     return model.log_marginal_likelihood_value_, mean, deviation**2
 
@@ -34,7 +36,9 @@ def scikit_learn(kernel, noise, X, y, X_new):
 @pytest.mark.parametrize("unit", [1, 1e-6, 1e6])
 def test_units_of_the_targets(unit, dtype):
     gp = jc.GP(kernels.RBF(1, unit**2), 0.1 * unit**2)
-    score, mean, variance = results(gp, X.astype(dtype), (unit * Y).astype(dtype), NEW.astype(dtype))
+    score, mean, variance = results(
+        gp, X.astype(dtype), (unit * Y).astype(dtype), NEW.astype(dtype)
+    )
     actual = score + 20 * np.log(unit), mean / unit, variance / unit**2
     assert_close(actual, scikit_learn(sk.RBF(), 0.1, X, Y, NEW), dtype)
 
@@ -44,7 +48,9 @@ def test_timestamps_get_float64_with_x64_off(kind, x64_off):
     steps = np.arange(20)
     times, new = ((1_700_000_000 + 60 * x).astype(kind) for x in (steps, np.array([3, 21])))
     score, *moments = results(jc.GP(kernels.RBF(200), 0.01), times, Y, new)
-    expected, *expected_moments = scikit_learn(sk.RBF(200), 0.01, 60.0 * steps, Y, np.array([180, 1260]))
+    expected, *expected_moments = scikit_learn(
+        sk.RBF(200), 0.01, 60.0 * steps, Y, np.array([180, 1260])
+    )
     assert_close(score, expected)
     assert_close(moments, expected_moments, tolerance=1e-7)
     assert moments[0].dtype == np.float32
@@ -52,7 +58,8 @@ def test_timestamps_get_float64_with_x64_off(kind, x64_off):
 
 
 @pytest.mark.parametrize(
-    ("gp", "inputs"), [(jc.GP(kernels.RBF(200.0), 0.1), 1.7e9 + 60 * X), (jc.GP(kernels.RBF(5.0), 1e-8), X)]
+    ("gp", "inputs"),
+    [(jc.GP(kernels.RBF(200.0), 0.1), 1.7e9 + 60 * X), (jc.GP(kernels.RBF(5.0), 1e-8), X)],
 )
 def test_float32_refuses_what_it_cannot_resolve(gp, inputs, x64_off):
     error, values = _checked_results(gp, inputs, Y, inputs[:3])
@@ -79,7 +86,9 @@ def test_noise_free_data_are_interpolated(dtype):
 
 def test_targets_as_a_column_and_with_gaps(dtype):
     gp = jc.GP(kernels.RBF(), 0.1)
-    assert jc.log_marginal_likelihood(gp, [0, 1, 2], [[1], [2], [3]]) == pytest.approx(-6.78, abs=0.005)
+    assert jc.log_marginal_likelihood(gp, [0, 1, 2], [[1], [2], [3]]) == pytest.approx(
+        -6.78, abs=0.005
+    )
     kept = np.arange(20) % 3 > 0
     gaps = results(gp, X.astype(dtype), np.where(kept, Y, np.nan).astype(dtype), NEW)
     assert_close(gaps, scikit_learn(sk.RBF(), 0.1, X[kept], Y[kept], NEW), dtype)
@@ -94,7 +103,10 @@ def test_targets_as_a_column_and_with_gaps(dtype):
         (lambda gp: jc.predict(jc.posterior(gp, X, Y), np.ones((3, 2))), r"shape \(n, 1\)"),
         (lambda gp: jc.predict(jc.posterior(jc.GP(gp.kernel, X), X, Y), NEW, noisy=True), "noise="),
         (lambda gp: jc.log_marginal_likelihood(jc.GP(gp.kernel, 0), 0 * X, Y), "singular"),
-        (lambda gp: jc.predict(jc.posterior(jc.GP(gp.kernel, mean=jc.Trend(1)), [0], [1]), NEW), "trend"),
+        (
+            lambda gp: jc.predict(jc.posterior(jc.GP(gp.kernel, mean=jc.Trend(1)), [0], [1]), NEW),
+            "trend",
+        ),
     ],
 )
 def test_errors_name_the_cause(call, message):
@@ -134,14 +146,20 @@ def test_a_loop_of_updates_compiles_a_few_times(rng):
 @pytest.mark.parametrize("size", [1, 97, 599, 600, slow(1500)])
 def test_sizes_around_the_switches_of_algorithm(size, rng):
     x, y = rng.uniform(0, 30, (size, 1)), rng.normal(size=size)
-    theirs = GaussianProcessRegressor(2 * sk.Matern(0.7) + sk.WhiteKernel(0.2), alpha=0, optimizer=None).fit(x, y)
+    theirs = GaussianProcessRegressor(
+        2 * sk.Matern(0.7) + sk.WhiteKernel(0.2), alpha=0, optimizer=None
+    ).fit(x, y)
 
     def ours(logs):
         variance, lengthscale, noise = jnp.exp(logs)
-        return jc.log_marginal_likelihood(jc.GP(kernels.Matern32(lengthscale, variance), noise), x, y)
+        return jc.log_marginal_likelihood(
+            jc.GP(kernels.Matern32(lengthscale, variance), noise), x, y
+        )
 
     logs = theirs.kernel_.theta
-    assert_close(jax.jit(jax.value_and_grad(ours))(logs), theirs.log_marginal_likelihood(logs, True))
+    assert_close(
+        jax.jit(jax.value_and_grad(ours))(logs), theirs.log_marginal_likelihood(logs, True)
+    )
 
 
 def test_gradient_in_the_data_on_an_ill_conditioned_matrix(rng):
@@ -149,7 +167,9 @@ def test_gradient_in_the_data_on_an_ill_conditioned_matrix(rng):
     gp = jc.GP(kernels.RBF(), 1e-6)
 
     def plain(x, y):
-        return jax.scipy.stats.multivariate_normal.logpdf(y, 0 * y, gp.kernel.matrix(x, x) + 1e-6 * jnp.eye(150))
+        return jax.scipy.stats.multivariate_normal.logpdf(
+            y, 0 * y, gp.kernel.matrix(x, x) + 1e-6 * jnp.eye(150)
+        )
 
     ours = jax.jit(jax.grad(jc.log_marginal_likelihood, (1, 2)))(gp, x, y)
     assert_close(ours, jax.jit(jax.grad(plain, (0, 1)))(x, y), tolerance=1e-6)
@@ -163,6 +183,12 @@ def test_meuse_ordinary_kriging(read_data, x64_off):
     data, grid = read_data("meuse.csv"), read_data("meuse_grid.csv")
     gp = jc.GP(kernels.Spherical(897.0209, 0.59060780), 0.05066243, jc.Trend(0))
     result = jc.predict(jc.posterior(gp, data[["x", "y"]], np.log(data["zinc"])), grid, noisy=True)
-    summaries = [[f(np.asarray(x, float)) for f in (np.min, np.median, np.mean, np.max)] for x in (result.mean, result.variance)]
-    expected = [[4.7765547, 5.5728839, 5.7072287, 7.4399911], [0.0854949, 0.1621838, 0.1853319, 0.5002756]]
+    summaries = [
+        [f(np.asarray(x, float)) for f in (np.min, np.median, np.mean, np.max)]
+        for x in (result.mean, result.variance)
+    ]
+    expected = [
+        [4.7765547, 5.5728839, 5.7072287, 7.4399911],
+        [0.0854949, 0.1621838, 0.1853319, 0.5002756],
+    ]
     np.testing.assert_allclose(summaries, expected, atol=1e-6, rtol=0)

@@ -35,7 +35,9 @@ def test_a_pipeline_in_a_grid_search(rng, x64_off):
     table = pd.DataFrame(rng.multivariate_normal([1e6, 0], COV, 60), columns=["a", "b"])
     y = np.sin(table["a"]) + 1e5
     table.iloc[::7, 1] = np.nan
-    pipeline = make_pipeline(GaussianImputer(), GPRegressor(starts=3)).set_output(transform="pandas")
+    pipeline = make_pipeline(GaussianImputer(), GPRegressor(starts=3)).set_output(
+        transform="pandas"
+    )
     options = {"gpregressor__kernel": [jc.kernels.Constant(), jc.kernels.RBF([1, 1])]}
     search = GridSearchCV(pipeline, options, cv=2, error_score="raise").fit(table, y)
     restored = pickle.loads(pickle.dumps(search.best_estimator_))
@@ -67,8 +69,16 @@ def test_nuts_with_gaps_matches_the_conjugate_posterior():
     mcmc.run(jax.random.key(0), x, ~np.isnan(x))
     cov = np.linalg.inv(2 * np.eye(2) + np.linalg.inv(COV))
     draws = mcmc.get_samples()["mean"]
-    assert_close((draws.mean(0), np.cov(draws.T)), (cov @ ([1, 2] + np.linalg.solve(COV, x[2])), cov), tolerance=0.12)
-    assert Predictive(model, num_samples=4)(jax.random.key(1), None, ~np.isnan(x))["x"].shape == (4, 3, 2)
+    assert_close(
+        (draws.mean(0), np.cov(draws.T)),
+        (cov @ (np.array([1, 2]) + np.linalg.solve(COV, x[2])), cov),
+        tolerance=0.12,
+    )
+    assert Predictive(model, num_samples=4)(jax.random.key(1), None, ~np.isnan(x))["x"].shape == (
+        4,
+        3,
+        2,
+    )
 
 
 def test_pictures_show_the_numbers(rng):

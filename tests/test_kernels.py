@@ -31,7 +31,9 @@ def test_values_match_scikit_learn(ours, theirs, rng):
 def test_closed_forms(rng):
     X = rng.uniform(0, 2, (6, 3))
     periodic = sk.ExpSineSquared(0.8, 1.3)
-    assert_close(kernels.Periodic(0.8, period=1.3, dims=[0, 2])(X), periodic(X[:, :1]) * periodic(X[:, 2:]))
+    assert_close(
+        kernels.Periodic(0.8, period=1.3, dims=[0, 2])(X), periodic(X[:, :1]) * periodic(X[:, 2:])
+    )
     assert_close(kernels.Brownian(2, dims=1)(X), 2 * np.minimum.outer(X[:, 1], X[:, 1]))
     assert_close(kernels.Spherical(2)([0], [0, 1, 2, 3]), np.array([[1, 0.3125, 0, 0]]))
     assert_close(kernels.DampedCosine(2, period=3)([0], [1]), np.array([[-np.exp(-0.5) / 2]]))
@@ -43,7 +45,12 @@ def test_closed_forms(rng):
 
 @pytest.mark.parametrize(
     ("kernel", "curvature"),
-    [(kernels.RBF(), 1), (kernels.Matern32(), 3), (kernels.Matern52(), 5 / 3), (kernels.RationalQuadratic(), 1)],
+    [
+        (kernels.RBF(), 1),
+        (kernels.Matern32(), 3),
+        (kernels.Matern52(), 5 / 3),
+        (kernels.RationalQuadratic(), 1),
+    ],
 )
 def test_input_derivatives_at_zero_distance(kernel, curvature, dtype):
     x = jnp.array([0.3, -1], dtype)
@@ -51,7 +58,13 @@ def test_input_derivatives_at_zero_distance(kernel, curvature, dtype):
 
 
 def test_parameter_derivatives_at_zero_distance():
-    kinds = kernels.Matern12, kernels.Matern32, kernels.Matern52, kernels.Spherical, kernels.DampedCosine
+    kinds = (
+        kernels.Matern12,
+        kernels.Matern32,
+        kernels.Matern52,
+        kernels.Spherical,
+        kernels.DampedCosine,
+    )
 
     def total(lengthscale):
         return sum(kind(lengthscale) for kind in (*kinds, kernels.Periodic))(np.zeros((2, 2))).sum()
@@ -68,7 +81,9 @@ def test_a_large_offset_costs_no_digits(x64_off):
 def test_constrain_undoes_unconstrain():
     gp = jc.GP(kernels.RBF([1, 2], 3) + kernels.Linear(4), 0.5, -1)
     free = jc.unconstrain(gp)
-    assert_close((free.noise, free.mean, free.kernel.parts[1].variance), (np.log(0.5), -1, np.log(4)))
+    assert_close(
+        (free.noise, free.mean, free.kernel.parts[1].variance), (np.log(0.5), -1, np.log(4))
+    )
     assert_close(jc.constrain(free), gp)
 
 

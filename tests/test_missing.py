@@ -37,7 +37,9 @@ def test_small_example_compiles_once(dtype):
     mean, variance, scores, slopes = everything(cov, x)
     assert_close(mean, np.array([[1, 0.5], [1, 2], [0, 0], [1, 2]]), dtype)
     assert_close(variance, np.array([[0, 0.75], [0.75, 0], [1, 1], [0, 0]]), dtype)
-    assert_close(scores[:3], np.array([-1, -4, 0]) / 2 - np.log(2 * np.pi) / 2 * np.array([1, 1, 0]), dtype)
+    assert_close(
+        scores[:3], np.array([-1, -4, 0]) / 2 - np.log(2 * np.pi) / 2 * np.array([1, 1, 0]), dtype
+    )
     assert all(np.isfinite(slope).all() for slope in slopes)
 
 
@@ -65,7 +67,9 @@ def test_gradient_for_a_shared_covariance(rng):
     mask = ~np.isnan(x)
 
     def ours(mean, cov):
-        return jax.vmap(lambda x, m: jc.log_density(jc.Gaussian(mean, cov), x, m))(x, mask) @ weights
+        return (
+            jax.vmap(lambda x, m: jc.log_density(jc.Gaussian(mean, cov), x, m))(x, mask) @ weights
+        )
 
     def padded(mean, cov):
         covs = jnp.where(mask[:, :, None] & mask[:, None, :], cov, jnp.eye(10))

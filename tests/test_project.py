@@ -15,7 +15,11 @@ import jaxcond as jc
 from tests.reference import assert_close
 
 ROOT = pathlib.Path(__file__).parent.parent
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text()
+]
 LAYERS = [
     {"errors", "extras"},
     {"inputs", "padding", "precision"},
@@ -31,7 +35,9 @@ LAYERS = [
 
 def run(*args, cwd=ROOT, path=ROOT):
     environment = os.environ | {"PYTHONPATH": str(path), "MPLBACKEND": "Agg"}
-    result = subprocess.run([sys.executable, *args], cwd=cwd, env=environment, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, *args], cwd=cwd, env=environment, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -43,7 +49,10 @@ def test_code_in_the_docs_runs(page, x64_off):
 
 
 def test_the_api_reference_is_current():
-    assert runpy.run_path(ROOT / "docs/make_api.py")["reference"]() == (ROOT / "docs/api.md").read_text()
+    assert (
+        runpy.run_path(ROOT / "docs/make_api.py")["reference"]()
+        == (ROOT / "docs/api.md").read_text()
+    )
 
 
 def test_imports_run_down_the_layers():
@@ -67,7 +76,9 @@ def test_sampling_hyperparameters():
 
 
 def test_two_processes_fit_the_same_model_as_one():
-    score, mean = re.search(r"log-likelihood (\S+), mean (.*)", run("examples/distributed.py")).groups()
+    score, mean = re.search(
+        r"log-likelihood (\S+), mean (.*)", run("examples/distributed.py")
+    ).groups()
     load_rows = runpy.run_path(ROOT / "examples/distributed.py")["load_rows"]
     fit = jc.fit_gaussian(np.vstack([load_rows(0), load_rows(1)]))
     actual = float(score), np.array(ast.literal_eval(mean))
@@ -84,7 +95,15 @@ def test_the_accelerator_command_runs_on_cpu():
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_wheel_or_a_git_url_installs(source, tmp_path):
-    run("-m", "pip", "wheel", "--no-deps", "-w", tmp_path, ROOT if source == "wheel" else f"git+{ROOT.as_uri()}")
+    run(
+        "-m",
+        "pip",
+        "wheel",
+        "--no-deps",
+        "-w",
+        tmp_path,
+        ROOT if source == "wheel" else f"git+{ROOT.as_uri()}",
+    )
     run("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl"))
     code = "import jaxcond as jc; print(jc.__file__, jc.condition(jc.Gaussian(0, [[2, 1], [1, 2]]), [0], [4]).mean)"
     file, mean = run("-c", code, cwd=tmp_path, path=tmp_path / "site").split()

@@ -41,14 +41,29 @@ def masked_density(cov, x):
 
 
 JOBS = {
-    "condition": lambda: (jax.vmap(lambda c, x: jc.condition(jc.Gaussian(x, c), [4, 1], x[:2] + 1)), COVS, TABLE),
-    "log_density": lambda: (jax.value_and_grad(lambda c, x: jc.log_density(jc.Gaussian(0, c), x).sum()), COVS, TABLE),
+    "condition": lambda: (
+        jax.vmap(lambda c, x: jc.condition(jc.Gaussian(x, c), [4, 1], x[:2] + 1)),
+        COVS,
+        TABLE,
+    ),
+    "log_density": lambda: (
+        jax.value_and_grad(lambda c, x: jc.log_density(jc.Gaussian(0, c), x).sum()),
+        COVS,
+        TABLE,
+    ),
     "shared": lambda: (lambda x: jc.condition(jc.Gaussian(0, COV), [4, 1], x[:, :2]).mean, TABLE),
     "impute": lambda: (lambda x: jc.impute(jc.Gaussian(0, COV), x).mean, GAPPY),
     "masked": lambda: (lambda x: jax.value_and_grad(masked_density)(COV, x), GAPPY),
-    "low_rank": lambda: (lambda x: jc.impute(jc.Gaussian(0, jc.LowRank(COV[:, :2], 1)), x).mean, GAPPY),
+    "low_rank": lambda: (
+        lambda x: jc.impute(jc.Gaussian(0, jc.LowRank(COV[:, :2], 1)), x).mean,
+        GAPPY,
+    ),
     "predict": prediction,
-    "fit": lambda: (jax.vmap(lambda x, y: jc.fit(GP, x, y, starts=1).log_likelihood), X[:160, 0].reshape(8, 20), Y[:160].reshape(8, 20)),
+    "fit": lambda: (
+        jax.vmap(lambda x, y: jc.fit(GP, x, y, starts=1).log_likelihood),
+        X[:160, 0].reshape(8, 20),
+        Y[:160].reshape(8, 20),
+    ),
     "vecchia": lambda: likelihood(solvers.Vecchia(5)),
     "inducing": lambda: likelihood(solvers.Inducing(16)),
 }
@@ -84,4 +99,8 @@ def test_fit_gaussian(mode, rank):
     expected = jc.fit_gaussian(GAPPY[:400], rank)
     with spread(mode, GAPPY[:400]) as (table,):
         fit = jc.fit_gaussian(table, rank)
-    assert_close((fit.log_likelihood, fit.model.mean), (expected.log_likelihood, expected.model.mean), tolerance=1e-3)
+    assert_close(
+        (fit.log_likelihood, fit.model.mean),
+        (expected.log_likelihood, expected.model.mean),
+        tolerance=1e-3,
+    )

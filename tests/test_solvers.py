@@ -51,7 +51,9 @@ def test_value_gradient_and_prediction(solver, degree, series):
         return jc.log_marginal_likelihood(jc.GP(kernel, noise, mean, gp.solver), X, y)
 
     slopes = jax.jit(jax.grad(lambda *args: dense(*args, degree, X, y, X_new)[0], (0, 1)))
-    assert_close(jax.jit(jax.value_and_grad(ours, (0, 1)))(kernel, noise), (score, slopes(kernel, noise)))
+    assert_close(
+        jax.jit(jax.value_and_grad(ours, (0, 1)))(kernel, noise), (score, slopes(kernel, noise))
+    )
 
 
 @pytest.mark.parametrize("solver", ["exact", *map(slow, ["state_space", "vecchia", "inducing"])])
@@ -65,7 +67,9 @@ def test_second_derivatives_and_vmap(solver, series):
         return jc.log_marginal_likelihood(gp, X, y) + result.mean @ result.variance
 
     def theirs(p):
-        score, mean, cov = dense(kernels.Matern52(p[0], p[1]), jnp.full(SIZE, p[2]), None, X, y, X_new + p[3])
+        score, mean, cov = dense(
+            kernels.Matern52(p[0], p[1]), jnp.full(SIZE, p[2]), None, X, y, X_new + p[3]
+        )
         return score + mean @ jnp.diag(cov)
 
     points = np.array([[0.6, 0.8, 0.1, 0], [0.3, 2, 0.05, 0.1]])
@@ -94,7 +98,9 @@ def test_state_space_kernels(kernel, series):
 def test_cross_validation_equals_refitting(solver, series):
     X, y, noise, _ = series
     kernel = kernels.Matern32(1.3, 0.8)
-    result = jc.cross_validate(jc.posterior(jc.GP(kernel, noise, jc.Trend(1), SOLVERS[solver]), X, y))
+    result = jc.cross_validate(
+        jc.posterior(jc.GP(kernel, noise, jc.Trend(1), SOLVERS[solver]), X, y)
+    )
     assert result.mean.shape == (SIZE,)
     for row in 0, 3, 7:
         others = np.where(np.arange(SIZE) == row, np.nan, y)
@@ -140,7 +146,9 @@ def test_approximations_are_close_and_inducing_is_a_bound(rng):
     X, X_new = rng.uniform(0, 10, (900, 2)) * [1, 1000], rng.uniform(0, 10, (5000, 2)) * [1, 1000]
     kernel = kernels.Matern52([2, 2000])
     y = np.linalg.cholesky(kernel(X) + 0.01 * np.eye(900)) @ rng.normal(size=900)
-    models = [jc.GP(kernel, 0.01, solver=s) for s in (None, solvers.Vecchia(), solvers.Inducing(400))]
+    models = [
+        jc.GP(kernel, 0.01, solver=s) for s in (None, solvers.Vecchia(), solvers.Inducing(400))
+    ]
     exact, vecchia, bound = (jc.log_marginal_likelihood(gp, X, y) for gp in models)
     assert abs(vecchia - exact) < 5
     assert exact - 20 < bound < exact

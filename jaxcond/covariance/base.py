@@ -88,7 +88,7 @@ class Structure(Covariance):
 
     @abc.abstractmethod
     def leave_one_out(self, residual: Array, centre: Array) -> tuple[Array, Array, Array]:
-        """Return each coordinate's error and variance given the others, and what is contradictory."""
+        """Return each coordinate's error and variance given the others, and contradictions."""
 
     @abc.abstractmethod
     def draw(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
@@ -114,12 +114,14 @@ def report_fault(fault: Array, name: str = "covariance") -> Array:
     report(fault == Fault.NOT_FINITE.value, f"The {name} holds NaN or infinity.")
     report(
         fault == Fault.NOT_SYMMETRIC.value,
-        f"The {name} is not symmetric. If this is a Cholesky factor L, pass `Cholesky(L)` or L @ L.T.",
+        f"The {name} is not symmetric. If this is a Cholesky factor L, pass `Cholesky(L)` or L "
+        f"@ L.T.",
     )
     report(
         fault == Fault.INDEFINITE.value,
         f"The {name} is not positive semidefinite: a pivot or a conditional variance is negative "
-        "beyond rounding. If it was estimated pair by pair from data with gaps, use `fit_gaussian`.",
+        "beyond rounding. If it was estimated pair by pair from data with gaps, use "
+        "`fit_gaussian`.",
     )
     report_doubt(fault == Fault.DOUBTFUL.value)
     return fault > 0

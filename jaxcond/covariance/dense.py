@@ -74,7 +74,9 @@ class Square(Structure):
     def split(
         self, observed: Indices, rest: Indices, residual: Array, centre: Array
     ) -> tuple[Array, Structure, Array]:
-        results = self._eliminate(["shift", "schur"], residual, centre=centre, blocks=(observed, rest))
+        results = self._eliminate(
+            ["shift", "schur"], residual, centre=centre, blocks=(observed, rest)
+        )
         return results["shift"], Dense(results["schur"]), results["contradictory"]
 
     def complete(self, mask: Array, values: Array, centre: Array) -> tuple[Array, Array]:

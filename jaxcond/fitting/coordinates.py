@@ -52,7 +52,9 @@ class Space(eqx.Module):
 
     def entries(self) -> list[Any]:
         """Return the parameter that each coordinate belongs to."""
-        return [p for p in parameters(self.gp) if p.path in self.free for _ in range(np.size(p.value))]
+        return [
+            p for p in parameters(self.gp) if p.path in self.free for _ in range(np.size(p.value))
+        ]
 
     def model(self, point: Vector) -> GP:
         values, leaves, start = self.origin[: len(point)] + self.unit[: len(point)] * point, [], 0
@@ -62,7 +64,7 @@ class Space(eqx.Module):
                 value = jnp.where(value == 0, 0, jnp.exp(part)) if positive else part
                 start += part.size
             leaves.append(value)
-        return jax.tree.structure(self.gp).unflatten(leaves)
+        return jax.tree.unflatten(jax.tree.structure(self.gp), leaves)
 
     def reach(self) -> np.ndarray:
         """Return how far each coordinate may stray from zero."""

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxcond.linalg.batching import select_members
 
-Vector = Float[Array, " p"]
+Vector = Any  # of shape (p,): a NumPy array on the host, or a JAX one
 
 # A first-order optimiser has converged when no coordinate has a slope above this, in nats.
 NEGLIGIBLE_SLOPE = 1e-3
@@ -47,7 +47,9 @@ class Custom(eqx.Module):
     count: Any
 
     def initial(self, point: Vector) -> Any:
-        memory = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), self.optimizer.init(point))
+        memory = jax.tree.map(
+            lambda x: jnp.asarray(x, jnp.result_type(x)), self.optimizer.init(point)
+        )
         return memory, jnp.zeros_like(point), jnp.ones((), point.dtype)
 
     def advance(self, state: State, value: Array, gradient: Vector) -> State:
@@ -76,21 +78,22 @@ def minimize(
     start: Vector,
     steps: int,
     bar: Any = None,
+    until: Callable[[State], bool] = lambda state: False,
 ) -> Run:
     """Descend from `start`, where `evaluate` gives the loss and its gradient.
 
-    With a progress `bar` the loop runs in Python, so that Ctrl-C stops it. Without one it can be
-    traced, and the history has a fixed length.
+    With a progress `bar` the loop runs in Python, so that Ctrl-C or `until` stops it. Without one
+    it can be traced, and the history has a fixed length.
     """
     state = _initial(method, start)
     if bar is not None:
         values: list[Any] = []
-        while len(values) < steps and not state.done:
+        while len(values) < steps and not (state.done or until(state)):
             state = _advance(method, state, *evaluate(state.trial))
             values.append(np.asarray(state.value))
             bar.set_postfix_str(f"objective {-values[-1]:.3f}", refresh=False)
             bar.update()
-        return Run(*map(np.asarray, (state.point, state.value, state.converged, values)))
+        return Run(*jax.device_get((state.point, state.value, state.converged, np.array(values))))
 
     def step(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
         state, index, history = carry
@@ -112,4 +115,6 @@ def _initial(method: Any, start: Vector) -> State:
 def _advance(method: Any, state: State, value: Array, gradient: Vector) -> State:
     usable = jnp.isfinite(value) & jnp.isfinite(gradient).all()
     with jax.default_matmul_precision("highest"):  # reaches the products inside optax
-        return method.advance(state, jnp.where(usable, value, jnp.inf), jnp.where(usable, gradient, 0))
+        return method.advance(
+            state, jnp.where(usable, value, jnp.inf), jnp.where(usable, gradient, 0)
+        )

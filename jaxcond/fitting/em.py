@@ -26,7 +26,9 @@ def fit_dense(table: Table, steps: int, bar: Any) -> Fit:
     size, dtype, varying = len(table.scale), table.scale.dtype, table.scale > 0
     rows = int(table.total(_rows_with, varying, False))
     if 0 < rows <= varying.sum():
-        raise ValueError(f"{rows} rows cannot determine the covariance of {varying.sum()} columns. {USE_RANK}")
+        raise ValueError(
+            f"{rows} rows cannot determine the covariance of {varying.sum()} columns. {USE_RANK}"
+        )
     # The likelihood is unbounded at a singular covariance, so eigenvalues stop at this floor.
     floor, tolerance = epsilon(dtype) ** 0.45, 10 * epsilon(dtype) ** 0.52
     trial = best = np.vstack([np.zeros(size), np.eye(size)])
@@ -41,13 +43,19 @@ def fit_dense(table: Table, steps: int, bar: Any) -> Fit:
             trial = images[-1]
             history.append(history[-1])
             continue
-        best, points, images = trial, [*points[-MEMORY:], trial], [*images[-MEMORY:], _floored(image, floor)]
+        best, points, images = (
+            trial,
+            [*points[-MEMORY:], trial],
+            [*images[-MEMORY:], _floored(image, floor)],
+        )
         history.append(score)
         trial = _floored(_extrapolate(np.array(points), np.array(images)), floor)
         # The extrapolated step estimates the distance to the optimum, where a plain one is short.
         converged = max(abs(trial - best).max(), abs(images[-1] - best).max()) < tolerance
     gaussian = Gaussian(best[0].astype(dtype), best[1:].astype(dtype))
-    return Fit(gaussian, history[-1], converged, np.array(history[1:]), _notes(table, best[1:], floor))
+    return Fit(
+        gaussian, history[-1], converged, np.array(history[1:]), _notes(table, best[1:], floor)
+    )
 
 
 def _em_step(table: Table, point: np.ndarray, rows: int) -> tuple[float, np.ndarray]:
@@ -56,9 +64,13 @@ def _em_step(table: Table, point: np.ndarray, rows: int) -> tuple[float, np.ndar
     large = len(cov) > 2 and rows * cov.size >= MIN_SUBSET_ENTRIES
     subsets = large and inverts_safely(np.diag(cov), np.diag(np.linalg.inv(cov)), dtype)
     sums = table.total(STEP_SUMS[bool(subsets)], point.astype(dtype))
-    score = -(sums.log_determinant + sums.quadratic + LOG_2PI * table.counts[table.scale > 0].sum()) / 2
+    score = (
+        -(sums.log_determinant + sums.quadratic + LOG_2PI * table.counts[table.scale > 0].sum()) / 2
+    )
     shift = cov @ sums.weights / rows
-    return score, np.vstack([mean + shift, cov + cov @ sums.excess @ cov / rows - np.outer(shift, shift)])
+    return score, np.vstack(
+        [mean + shift, cov + cov @ sums.excess @ cov / rows - np.outer(shift, shift)]
+    )
 
 
 def _sums(subsets: bool, rows: Array, point: Array) -> MaskedSums:
@@ -105,5 +117,8 @@ def _notes(table: Table, cov: np.ndarray, floor: float) -> tuple[str, ...]:
         )
     apart = np.argwhere((table.pair_counts() == 0) & varying & varying[:, None])
     if len(apart):
-        notes.append(f"No row holds both columns {apart[0].tolist()}, so the data do not determine their covariance.")
+        notes.append(
+            f"No row holds both columns {apart[0].tolist()}, so the data do not determine their "
+            f"covariance."
+        )
     return tuple(notes)

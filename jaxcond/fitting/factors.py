@@ -24,7 +24,9 @@ def fit_factors(table: Table, rank: int, steps: int, bar: Any) -> Fit:
     """Return the fit to the standardised table."""
     dtype, size = table.scale.dtype, len(table.scale)
     if rank + 1 >= table.counts.max():
-        raise ValueError(f"{table.counts.max():.0f} rows cannot determine {rank} factors. Lower `rank=`.")
+        raise ValueError(
+            f"{table.counts.max():.0f} rows cannot determine {rank} factors. Lower `rank=`."
+        )
     factor = _principal_components(table, rank)
     own = np.sqrt(np.maximum(1 - np.sum(factor**2, 1), 0.05))
     start = np.column_stack([np.zeros(size), own, factor]).astype(dtype).ravel()
@@ -37,7 +39,7 @@ def fit_factors(table: Table, rank: int, steps: int, bar: Any) -> Fit:
 
 
 def _floor(dtype: Any) -> float:
-    """Return the least share of a column's variance that is its own. At zero there is no maximum."""
+    """Return the least share of a variance that is a column's own. Zero has no maximum."""
     return epsilon(dtype) ** 0.45
 
 
@@ -48,14 +50,18 @@ def _gaussian(point: Any) -> Gaussian:
 
 def loss_and_slopes(rows: Array, point: Array) -> Any:
     def loss(point: Array) -> Array:
-        return -log_density(_gaussian(point.reshape(rows.shape[1], -1)), rows, ~jnp.isnan(rows)).sum()
+        return -log_density(
+            _gaussian(point.reshape(rows.shape[1], -1)), rows, ~jnp.isnan(rows)
+        ).sum()
 
     return jax.value_and_grad(loss)(point)
 
 
 def _principal_components(table: Table, rank: int) -> np.ndarray:
     """Return scaled leading eigenvectors of the correlation matrix, without forming it."""
-    basis = np.random.default_rng(0).normal(size=(len(table.scale), rank + 5)).astype(table.scale.dtype)
+    basis = (
+        np.random.default_rng(0).normal(size=(len(table.scale), rank + 5)).astype(table.scale.dtype)
+    )
     weights = table.counts[:, None] ** -0.5
     image = basis
     for _ in range(POWER_STEPS):

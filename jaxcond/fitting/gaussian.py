@@ -32,7 +32,9 @@ def fit_gaussian(
     """
     names, table = column_names(table), as_points(table, "table")
     if not is_eager(table):
-        raise ValueError("`fit_gaussian` runs its loop on the host. Call it outside `jit` and `vmap`.")
+        raise ValueError(
+            "`fit_gaussian` runs its loop on the host. Call it outside `jit` and `vmap`."
+        )
     if not len(table) or steps < 1 or (rank is not None and not 1 <= rank <= table.shape[1]):
         raise ValueError(
             f"`fit_gaussian` needs rows, steps, and a rank from 1 to {table.shape[1]}, but got "
@@ -52,4 +54,6 @@ def _fit(names: Any, rank: int | None, steps: int, bar: Any, values: Any) -> Fit
         else form.matrix * np.outer(scale, scale)
     )
     model, shift = Gaussian(table.centre + scale * fit.model.mean, cov), table.log_jacobian()
-    return Fit(model, fit.log_likelihood - shift, bool(fit.converged), fit.history - shift, fit.notes)
+    return Fit(
+        model, fit.log_likelihood - shift, bool(fit.converged), fit.history - shift, fit.notes
+    )

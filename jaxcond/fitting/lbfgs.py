@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jaxcond.fitting.descent import State, Vector
 from jaxcond.linalg.batching import select_members
@@ -48,7 +48,7 @@ class LBFGS(eqx.Module):
     """
 
     tolerance: Any
-    root: Float[Array, "k k"]
+    root: Any
 
     def _scaled(self, vector: Vector) -> Vector:
         return vector.at[: len(self.root)].set(matvec(self.root, vector[: len(self.root)]))
@@ -75,7 +75,9 @@ class LBFGS(eqx.Module):
         shrink = jnp.nan_to_num(expected / (2 * (value - state.value + expected)))
         size = line.size * jnp.where(lower, 3, jnp.clip(shrink, 0.1, 0.5))
         backtracks = line.backtracks + ~lower
-        same = line._replace(size=size, position=position, gradient=gradient, gain=gain, backtracks=backtracks)
+        same = line._replace(
+            size=size, position=position, gradient=gradient, gain=gain, backtracks=backtracks
+        )
 
         # At a dead end, forget the curvature and try steepest descent.
         stuck = ~lower & ((backtracks >= MAX_BACKTRACKS) | (expected < tolerance))
@@ -83,7 +85,9 @@ class LBFGS(eqx.Module):
         uphill, curvature = _directions(point).update(gradient, curvature, position)
         slope, zero = -jnp.sum(gradient * uphill), jnp.zeros_like(best)
         calm = (gain < tolerance) & (-slope < tolerance)
-        turned = _Line(-uphill, slope, zero + 1, position, gradient, zero, jnp.int32(0), calm, curvature)
+        turned = _Line(
+            -uphill, slope, zero + 1, position, gradient, zero, jnp.int32(0), calm, curvature
+        )
 
         turn = (lower & flat) | stuck
         # Rounding in the loss hides gains that are tiny, but not those that are large.

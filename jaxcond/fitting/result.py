@@ -4,7 +4,6 @@ from typing import Any
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, Bool, Float
 from tqdm import tqdm
 
 from jaxcond.errors import is_traced
@@ -28,16 +27,18 @@ class Fit(eqx.Module):
     """
 
     model: Any
-    log_likelihood: Float[Array, ""]
-    converged: Bool[Array, ""]
-    history: Float[Array, " steps"]
+    log_likelihood: Any
+    converged: Any
+    history: Any
     notes: tuple[str, ...] = eqx.field(static=True, default=())
 
     def __repr__(self) -> str:
         if is_traced(self) or np.ndim(self.log_likelihood):
             return f"Fit(a batch of shape {np.shape(self.log_likelihood)})"
         state = "converged" if self.converged else "did NOT converge"
-        rows = [("log-likelihood", f"{self.log_likelihood:.4f} ({state} in {len(self.history)} steps)")]
+        rows = [
+            ("log-likelihood", f"{self.log_likelihood:.4f} ({state} in {len(self.history)} steps)")
+        ]
         rows += [(p.path, _brief(p.value)) for p in parameters(self.model) if is_float(p.value)]
         width = max(len(name) for name, _ in rows)
         table = [f"{name:{width}}  {value}" for name, value in rows]

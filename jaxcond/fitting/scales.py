@@ -25,7 +25,13 @@ class Role(NamedTuple):
     share: float | None  # none for a factor whose variance should stay near one
 
 
-def roles(kernel: Kernel, columns: np.ndarray, free: set[str], path: str = "kernel", share: float | None = 1) -> Iterator[Role]:
+def roles(
+    kernel: Kernel,
+    columns: np.ndarray,
+    free: set[str],
+    path: str = "kernel",
+    share: float | None = 1,
+) -> Iterator[Role]:
     """Describe each kernel that is not a sum or a product. `free` holds the fitted paths."""
     columns = kernel.columns(columns)
     if not isinstance(kernel, Sum | Product):
@@ -52,7 +58,9 @@ def role_of(parameter: Parameter, found: list[Role]) -> Role | None:
 def output_roles(gp: GP, columns: int) -> list[tuple[int, int]]:
     """Return the column and the number of outputs of each `Coregional` kernel."""
     found = roles(gp.kernel, np.arange(columns), set())
-    return [(int(r.columns[0]), len(r.kernel.mixing)) for r in found if isinstance(r.kernel, Coregional)]
+    return [
+        (int(r.columns[0]), len(r.kernel.mixing)) for r in found if isinstance(r.kernel, Coregional)
+    ]
 
 
 def typical_values(gp: GP, rows: Rows, free: set[str]) -> list[tuple[Any, Any]]:
@@ -60,7 +68,9 @@ def typical_values(gp: GP, rows: Rows, free: set[str]) -> list[tuple[Any, Any]]:
     present = ~jnp.isnan(rows.y)
     outputs = output_roles(gp, rows.X.shape[1])
     column, count = outputs[0] if outputs else (0, 1)
-    groups = present[:, None] & ((rows.X[:, column, None] == jnp.arange(count)[None]) | (not outputs))
+    groups = present[:, None] & (
+        (rows.X[:, column, None] == jnp.arange(count)[None]) | (not outputs)
+    )
     level = _average(rows.y[:, None], groups)
     unknown = isinstance(gp.mean, Trend) or any(path.startswith("mean") for path in free)
     centre = level[None] if unknown else at_points(gp.mean, rows.X)[:, None]
@@ -96,10 +106,14 @@ def typical_values(gp: GP, rows: Rows, free: set[str]) -> list[tuple[Any, Any]]:
 
 
 def _average(values: Array, weights: Bool[Array, "n #k"]) -> Array:
-    return jnp.where(weights, values, 0).sum(0) / jnp.maximum(weights.sum(0), 1).astype(values.dtype)
+    return jnp.where(weights, values, 0).sum(0) / jnp.maximum(weights.sum(0), 1).astype(
+        values.dtype
+    )
 
 
-def _variance_for(target: Float[Array, " n"], parameter: Parameter, role: Role, X: Array, present: Array) -> Array:
+def _variance_for(
+    target: Float[Array, " n"], parameter: Parameter, role: Role, X: Array, present: Array
+) -> Array:
     """Return the parameter's value at which the kernel's variance is about `target`."""
     index = [f"{role.path}.{p.path}" for p in parameters(role.kernel)].index(parameter.path)
 

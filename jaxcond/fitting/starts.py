@@ -18,6 +18,8 @@ def subset(rows: Rows, size: int) -> Rows:
     rows = jax.tree.map(np.asarray, rows)
     rng = np.random.default_rng(0)
     present = np.flatnonzero(~np.isnan(rows.y))
+    if len(present) <= size:
+        return jax.tree.map(lambda x: x[present], rows)
     spread = rows.X.std(0)
     points = rows.X[present] / np.where(spread > 0, spread, 1)
     ranking = rng.uniform(1, 2, len(present))
@@ -49,11 +51,15 @@ def candidates(space: Space, rows: Rows, count: int) -> tuple[np.ndarray, np.nda
         if parameter.units == "variance":
             share = 0 if role is None else role.share
             scaling[own] = share is not None
-            points[:, own] = spread(-7, 0) if share == 0 else spread(-5, 0) * (share not in (1, None))
+            points[:, own] = (
+                spread(-7, 0) if share == 0 else spread(-5, 0) * (share not in (1, None))
+            )
         elif role is not None and parameter.path.endswith(".period"):
             for column, index in zip(role.columns, own, strict=False):
                 periods = [np.ravel(parameter.value)[index - own[0]], *_periods(X[:, column], y)]
-                points[:, index] = rng.choice(np.log(periods), count) - np.asarray(space.origin)[index]
+                points[:, index] = (
+                    rng.choice(np.log(periods), count) - np.asarray(space.origin)[index]
+                )
         elif role is not None and parameter.units == "input":
             finest = -np.log(max(2, len(y))) / len(role.columns) - 1 / len(role.columns) ** 0.5
             points[:, own] = spread(finest + 1.5 / len(role.columns), 1) + jitter * (len(own) > 1)

@@ -28,10 +28,15 @@ class Table:
         self.chunks = [table] if is_spread(table) else _chunks(np.asarray(table))
         counts, sums, low, high = np.stack([_summary(chunk) for chunk in self.chunks], 1)
         self.counts, low, high = counts.sum(0), low.min(0), high.max(0)
-        for bad, cause in (self.counts == 0, "has no values"), (np.isinf(high - low), "holds infinity"):
+        for bad, cause in (
+            (self.counts == 0, "has no values"),
+            (np.isinf(high - low), "holds infinity"),
+        ):
             if bad.any():
                 column = int(bad.argmax())
-                raise ValueError(f"Column {names[column] if names else column!r} {cause}. Drop it or mend it.")
+                raise ValueError(
+                    f"Column {names[column] if names else column!r} {cause}. Drop it or mend it."
+                )
         self.centre = np.where(high > low, sums.sum(0) / self.counts, low)
         self.scale = high - low  # a first scale, in which squares cannot overflow
         self.scale = self.scale * np.sqrt(self.total(_squares) / self.counts)
@@ -39,7 +44,9 @@ class Table:
     def total(self, function: Callable[..., Any], *args: Any) -> Any:
         """Add up `function(standardised rows, *args)` over the chunks."""
         parts = (_apply(function, chunk, self.centre, self.scale, *args) for chunk in self.chunks)
-        return functools.reduce(lambda *pair: jax.tree.map(np.add, *pair), map(jax.device_get, parts))
+        return functools.reduce(
+            lambda *pair: jax.tree.map(np.add, *pair), map(jax.device_get, parts)
+        )
 
     def pair_counts(self) -> Float[np.ndarray, "d d"]:
         """Return how many rows hold each pair of columns that vary."""
@@ -53,7 +60,10 @@ class Table:
 def _chunks(table: np.ndarray) -> list[Array]:
     size = min(padded_size(len(table), 32), block_rows(table.shape[1], at_least=64))
     parts = (table[start : start + size] for start in range(0, len(table), size))
-    return [jax.device_put(np.pad(x, [(0, size - len(x)), (0, 0)], constant_values=np.nan)) for x in parts]
+    return [
+        jax.device_put(np.pad(x, [(0, size - len(x)), (0, 0)], constant_values=np.nan))
+        for x in parts
+    ]
 
 
 @jax.jit
@@ -64,7 +74,9 @@ def _summary(rows: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _apply(function: Callable[..., Any], rows: Array, centre: Array, scale: Array, *args: Any) -> Any:
+def _apply(
+    function: Callable[..., Any], rows: Array, centre: Array, scale: Array, *args: Any
+) -> Any:
     def on_shard(shards: Shards, shared: Any, rows: Array) -> Any:
         centre, scale, args = shared
         return function((rows - centre[None]) / scale[None], *args)

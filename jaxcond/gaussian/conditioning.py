@@ -59,7 +59,7 @@ def impute(gaussian: Gaussian, x: Any) -> Gaussian:
 
 
 def leave_one_out(gaussian: Gaussian, x: Any) -> Marginals:
-    """Return the mean and variance of each coordinate given the others in `x`, of shape (..., D)."""
+    """Return each coordinate's mean and variance given the others in `x`, of shape (..., D)."""
     mean, structure = parts(gaussian)
     return _leave_one_out(mean, structure, as_vectors(x, "x", mean))
 

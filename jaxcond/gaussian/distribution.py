@@ -46,7 +46,11 @@ class Gaussian(eqx.Module):
     def variance(self) -> Float[Array, "*batch d"]:
         """The variance of each coordinate, in the shape of `mean`."""
         variance = self.structure.read("variance")
-        return variance if variance.shape == self.mean.shape else jnp.broadcast_to(variance, self.mean.shape)
+        return (
+            variance
+            if variance.shape == self.mean.shape
+            else jnp.broadcast_to(variance, self.mean.shape)
+        )
 
     @property
     def cov(self) -> Float[Array, "*#batch d d"]:
@@ -93,12 +97,15 @@ def as_vectors(values: Any, name: str, mean: Array, size: int | None = None) -> 
 def broadcast_batch(vectors: Any, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     """Return the batch shape that `vectors` and `shape` broadcast to. The last axes must match."""
     if vectors.shape[-1:] != shape[-1:]:
-        raise ValueError(f"`{name}` must have shape (..., {shape[-1]}), but has shape {vectors.shape}.")
+        raise ValueError(
+            f"`{name}` must have shape (..., {shape[-1]}), but has shape {vectors.shape}."
+        )
     try:
         return np.broadcast_shapes(vectors.shape[:-1], shape[:-1])
     except ValueError:
         raise ValueError(
-            f"The batch shape {vectors.shape[:-1]} of `{name}` does not broadcast with {shape[:-1]}."
+            f"The batch shape {vectors.shape[:-1]} of `{name}` does not broadcast with "
+            f"{shape[:-1]}."
         ) from None
 
 
@@ -117,7 +124,8 @@ def report_contradiction(contradictory: Array) -> Array:
     return report(
         contradictory,
         "The observed values contradict each other: the covariance is singular, so they must obey "
-        "an exact constraint, and they do not. If they are noisy, add that noise to the covariance.",
+        "an exact constraint, and they do not. If they are noisy, add that noise to the "
+        "covariance.",
     )
 
 

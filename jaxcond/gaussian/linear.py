@@ -64,7 +64,9 @@ def _as_map(mean: Array, matrix: Any, noise: Any) -> tuple[Array, Any]:
     matrix, noise = as_floats(matrix, "matrix", mean.dtype), as_parameter(noise, "noise")
     matrix = matrix[None] if matrix.ndim == 1 else matrix
     if matrix.shape[-1:] != mean.shape[-1:]:
-        raise ValueError(f"`matrix` must have shape (..., m, {mean.shape[-1]}), but has shape {matrix.shape}.")
+        raise ValueError(
+            f"`matrix` must have shape (..., m, {mean.shape[-1]}), but has shape {matrix.shape}."
+        )
     rows, shape = matrix.shape[-2], jnp.shape(noise)
     if shape[-2:] not in ((), (rows,), (rows, rows)):
         raise ValueError(
@@ -77,7 +79,9 @@ def _as_map(mean: Array, matrix: Any, noise: Any) -> tuple[Array, Any]:
 def _noise_matrix(noise: Array, size: int) -> Array:
     if noise.ndim >= 2:
         return inspected(noise, "noise covariance")
-    bad = report(~jnp.all((noise >= 0) & (noise < jnp.inf)), "A noise variance is negative or not finite.")
+    bad = report(
+        ~jnp.all((noise >= 0) & (noise < jnp.inf)), "A noise variance is negative or not finite."
+    )
     return diagonal_matrix(jnp.broadcast_to(poison(noise, bad), (size,)))
 
 
@@ -109,7 +113,9 @@ def _affine(mean: Array, structure: Structure, matrix: Array, offset: Any, noise
     noise, offset = _noise_matrix(noise, size), jnp.broadcast_to(offset, (*offset.shape[:-1], size))
     _report_matrix(matrix)
     mean = poison(mean, report_mean(mean), 1)
-    offset = poison(offset, report(~jnp.isfinite(offset).all(-1), "`offset` holds NaN or infinity."), 1)
+    offset = poison(
+        offset, report(~jnp.isfinite(offset).all(-1), "`offset` holds NaN or infinity."), 1
+    )
     if isinstance(structure, LowRank):
         variance, factor = structure.variance(), structure.factor
         own = jnp.multiply(*aligned(matrix, structure.diagonal[..., None, :]))
@@ -122,7 +128,9 @@ def _affine(mean: Array, structure: Structure, matrix: Array, offset: Any, noise
 
 
 @checked
-def _observe(mean: Array, structure: Structure, matrix: Array, values: Array, noise: Any) -> Gaussian:
+def _observe(
+    mean: Array, structure: Structure, matrix: Array, values: Array, noise: Any
+) -> Gaussian:
     mean, structure, matrix, values, noise = promote(mean, structure, matrix, values, noise)
     noise = _noise_matrix(noise, matrix.shape[-2])
     _report_matrix(matrix)
@@ -149,10 +157,14 @@ def _observe(mean: Array, structure: Structure, matrix: Array, values: Array, no
         keep = identity - product
         keep = with_value(keep, jnp.where(abs(keep) <= rounding, 0, keep))
         added = symmetrize(matmul(gain, matmul(noise, gain.mT)))
-        return matvec(keep, mean) + matvec(gain, values), *_push(matmul(keep, cov), variance, keep, added)
+        return matvec(keep, mean) + matvec(gain, values), *_push(
+            matmul(keep, cov), variance, keep, added
+        )
 
     cancelled = largest(left < MIN_SHARE_BY_SUBTRACTION * variance)
     cancelled |= largest(diagonal(noise) < MIN_SHARE_BY_SUBTRACTION * diagonal(predicted))
     updated, posterior, semidefinite = lax.cond(cancelled, by_joseph_form, by_subtraction)
     bad |= report_contradiction(results["contradictory"])
-    return _like(structure, poison(updated, bad, 1), _report_indefinite(symmetrize(posterior), semidefinite))
+    return _like(
+        structure, poison(updated, bad, 1), _report_indefinite(symmetrize(posterior), semidefinite)
+    )

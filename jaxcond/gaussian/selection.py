@@ -62,5 +62,7 @@ def select(indices: Any, size: int) -> Selection:
     if np.array_equal(indices, np.arange(count)):
         return Selection(Indices.between(0, count), Indices.between(count, size), None)
     if np.array_equal(indices, np.arange(size - count, size)):
-        return Selection(Indices.between(size - count, size), Indices.between(0, size - count), None)
+        return Selection(
+            Indices.between(size - count, size), Indices.between(0, size - count), None
+        )
     return Selection(Indices.of(indices), Indices.of(rest), None)

@@ -88,7 +88,9 @@ def at_points(value: Any, X: Float[Array, "n d"]) -> Float[Array, " n"]:
 def frame_of(X: Float[Array, "n d"], y: Float[Array, " n"], present: Bool[Array, " n"]) -> Frame:
     low, high = X.min(0), X.max(0)
     level = jnp.sum(jnp.where(present, y, 0)) / jnp.maximum(1, present.sum()).astype(y.dtype)
-    return lax.stop_gradient(Frame((low + high) / 2, jnp.where(high > low, (high - low) / 2, 1), level))
+    return lax.stop_gradient(
+        Frame((low + high) / 2, jnp.where(high > low, (high - low) / 2, 1), level)
+    )
 
 
 def prior_mean(mean: Any, frame: Frame, X: Float[Array, "n d"]) -> tuple[Array, Array]:

@@ -96,9 +96,13 @@ def as_problem(gp: GP, X: Any, y: Any) -> tuple[GP, Rows]:
 
 def ready(gp: GP, rows: Rows) -> tuple[GP, Rows]:
     """Return the model with a solver that is prepared for the rows, and the rows padded for it."""
-    solver = gp.solver or choose_solver(gp.kernel, rows.X, gp.noise if rows.noise is None else rows.noise)
+    solver = gp.solver or choose_solver(
+        gp.kernel, rows.X, gp.noise if rows.noise is None else rows.noise
+    )
     solver = in_precision(solver.prepared, gp.kernel, rows.X, rows.y, like=rows)
-    return dataclasses.replace(gp, solver=solver), padded_rows(rows) if solver.takes_padding else rows
+    return dataclasses.replace(gp, solver=solver), padded_rows(
+        rows
+    ) if solver.takes_padding else rows
 
 
 def padded_rows(rows: Rows, smallest: int = 32) -> Rows:
@@ -137,7 +141,9 @@ def report_points(kernel: Kernel, X: Float[Array, "n d"]) -> Bool[Array, ""]:
 
 
 def report_noise(noise: Float[Array, " n"]) -> Bool[Array, ""]:
-    return report(~jnp.all((noise >= 0) & (noise < jnp.inf)), "A noise variance is negative or not finite.")
+    return report(
+        ~jnp.all((noise >= 0) & (noise < jnp.inf)), "A noise variance is negative or not finite."
+    )
 
 
 def to_data(gp: GP, rows: Rows, frame: Frame) -> tuple[Data, Bool[Array, ""]]:

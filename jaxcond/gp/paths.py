@@ -84,7 +84,11 @@ def _draw(
     waves: int,
     names: Any,
 ) -> Paths:
-    dtype, keys, sets = predictor.gram.dtype, jax.random.split(key, 3), min(count, MAX_FREQUENCY_SETS)
+    dtype, keys, sets = (
+        predictor.gram.dtype,
+        jax.random.split(key, 3),
+        min(count, MAX_FREQUENCY_SETS),
+    )
     gp, rows = cast((gp, rows), dtype)
     data, bad = to_data(gp, rows, frame)
     frequencies, scales = fourier_features(keys[0], gp.kernel, (sets, waves), frame.centre)

@@ -91,17 +91,22 @@ def _from_rows(gp: GP, rows: Rows, names: Any) -> Posterior:
     gp, filled = ready(gp, rows)
     # A copy, so that later changes to the caller's arrays do not reach the posterior.
     rows = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, rows)
-    return Posterior(gp, rows, *in_precision(_condition, gp, filled, like=rows), names)
+    frame, predictor = in_precision(_condition, gp, filled, like=rows)
+    return Posterior(gp, rows, frame, predictor, names)
 
 
 def _concatenated(post: Posterior, more: Rows) -> Rows:
     rows = post.rows
     if (rows.noise is None) != (more.noise is None):
         if more.noise is None or callable(post.gp.noise):
-            raise ValueError("`update` needs `noise=` if, and only if, the model has per-point noise.")
+            raise ValueError(
+                "`update` needs `noise=` if, and only if, the model has per-point noise."
+            )
         rows = as_rows(rows.X, rows.y, post.gp.noise)
     library: Any = jnp if is_traced(rows, more) else np
-    return jax.tree.map(lambda old, new: library.concatenate([old, new.astype(old.dtype)]), rows, more)
+    return jax.tree.map(
+        lambda old, new: library.concatenate([old, new.astype(old.dtype)]), rows, more
+    )
 
 
 def _poisoned(predictor: Any, bad: Array) -> Any:

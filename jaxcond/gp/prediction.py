@@ -99,7 +99,9 @@ class Predicted(Covariance):
 
     def _run(self, function: Callable[..., Any], queries: Any) -> Any:
         if self.predictor.gram.ndim > 2:
-            raise ValueError("Read a prediction's variance inside the function given to `jax.vmap`.")
+            raise ValueError(
+                "Read a prediction's variance inside the function given to `jax.vmap`."
+            )
         return in_precision(function, self.frame, self.gp, self.predictor, queries, like=self.frame)
 
     def moments(self, *wanted: str) -> Any:
@@ -146,7 +148,9 @@ def _moments(frame: Frame, gp: GP, predictor: Predictor, queries: Any) -> tuple[
             leftover = basis - projected[:, 1:]
             spread = matmul(leftover, root)
             noise = at_points(gp.noise, X) if noise is None else noise
-            variance = with_value(variance, jnp.maximum(variance, 0)) + jnp.sum(spread**2, 1) + noise
+            variance = (
+                with_value(variance, jnp.maximum(variance, 0)) + jnp.sum(spread**2, 1) + noise
+            )
             return known + projected[:, 0] + matvec(leftover, coefficients), variance, spread, noise
 
         return scan_rows(on_chunk, queries, predictor.chunk)
@@ -197,7 +201,10 @@ def _covariance(frame: Frame, gp: GP, predictor: Predictor, queries: Any) -> Arr
 def _cross_validate(frame: Frame, gp: GP, predictor: Invertible, rows: Rows) -> Marginals:
     gp, rows = cast((gp, rows), predictor.gram.dtype)
     data, bad = to_data(gp, rows, frame)
-    solved, (coefficients, root) = predictor.solve(gp.kernel, data.columns), trend_fit(predictor.gram)
+    solved, (coefficients, root) = (
+        predictor.solve(gp.kernel, data.columns),
+        trend_fit(predictor.gram),
+    )
     weights = solved[:, 0] - matvec(solved[:, 1:], coefficients)
     own = predictor.precisions(len(rows.y))
     precision = own - jnp.sum(matmul(solved[:, 1:], root) ** 2, 1)
@@ -209,4 +216,6 @@ def _cross_validate(frame: Frame, gp: GP, predictor: Invertible, rows: Rows) -> 
     variance = 1 / jnp.where(data.present, precision, 1)
     left_out = Marginals(jnp.where(data.present, rows.y, 0) - weights * variance, variance)
     fresh = Marginals(*_moments(frame, gp, predictor, (rows.X, None, rows.noise))[:2])
-    return jax.tree.map(lambda a, b: poison(jnp.where(data.present, a, b), bad), left_out, fresh)
+    return jax.tree.map(
+        lambda a, b: poison(jax.lax.select(data.present, a, b), bad), left_out, fresh
+    )

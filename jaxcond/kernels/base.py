@@ -3,7 +3,7 @@
 import abc
 import functools
 import operator
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -100,9 +100,7 @@ class Constant(Kernel):
 class Combination(Kernel):
     parts: tuple[Kernel, ...]
 
-    @staticmethod
-    @abc.abstractmethod
-    def combine(first: Array, second: Array) -> Array: ...
+    combine: ClassVar[Any]
 
     def evaluate(self, x1: Point, x2: Point) -> Array:
         return functools.reduce(self.combine, (part.pair(x1, x2) for part in self.parts))

@@ -26,7 +26,7 @@ _SIZES |= {Constant: 1, Brownian: 1, DampedCosine: 2}
 
 
 class Markov(NamedTuple):
-    """A state z with f = readout · z, at a batch of times. Each entry is a vector over the batch."""
+    """A state z with f = readout · z, at a batch of times. Each entry is a vector over them."""
 
     transition: Entries  # (s, s), from the time before
     covariance: Entries  # (s,), of z with f under the prior
@@ -43,7 +43,9 @@ def state_size(kernel: Kernel, in_product: bool = False) -> float:
     if isinstance(kernel, Product):
         varying = sum(not isinstance(part, Constant) for part in kernel.parts)
         return math.prod(state_size(part, in_product or varying > 1) for part in kernel.parts)
-    return math.inf if in_product and type(kernel) is Brownian else _SIZES.get(type(kernel), math.inf)
+    return (
+        math.inf if in_product and type(kernel) is Brownian else _SIZES.get(type(kernel), math.inf)
+    )
 
 
 def markov(kernel: Any, times: Float[Array, " batch"], gaps: Float[Array, " batch"]) -> Markov:
@@ -56,7 +58,9 @@ def markov(kernel: Any, times: Float[Array, " batch"], gaps: Float[Array, " batc
         variance *= times - kernel.origin
     transition = _transition(kernel, gaps)
     zeros = [0] * (len(transition) - 1)
-    return Markov(transition, Entries.of([variance, *zeros], (len(transition),)), np.array([1, *zeros]))
+    return Markov(
+        transition, Entries.of([variance, *zeros], (len(transition),)), np.array([1, *zeros])
+    )
 
 
 def _transition(kernel: Any, gaps: Array) -> Any:
@@ -71,7 +75,9 @@ def _transition(kernel: Any, gaps: Array) -> Any:
     scaled = gaps * (math.sqrt(2 * size - 1) * rate)
     # The drift plus the identity is nilpotent, so the exponential's series ends.
     nilpotent = np.array(_DRIFTS[type(kernel)]) + np.eye(size)
-    series = np.array([np.linalg.matrix_power(nilpotent, k) / math.factorial(k) for k in range(size)])
+    series = np.array(
+        [np.linalg.matrix_power(nilpotent, k) / math.factorial(k) for k in range(size)]
+    )
     terms = [scaled**k * jnp.exp(-scaled) for k in range(size)]
     entries = (
         total(float(weight) * term for weight, term in zip(weights, terms, strict=True) if weight)
@@ -84,7 +90,9 @@ def _add(a: Markov, b: Markov) -> Any:
     corner = np.zeros((len(a.readout), len(b.readout)), object)
     transition = np.block([[a.transition, corner], [corner.T, b.transition]])
     covariance = np.concatenate([a.covariance, b.covariance])
-    return Markov(transition.view(Entries), covariance.view(Entries), np.append(a.readout, b.readout))
+    return Markov(
+        transition.view(Entries), covariance.view(Entries), np.append(a.readout, b.readout)
+    )
 
 
 def _multiply(a: Markov, b: Markov) -> Markov:

@@ -37,7 +37,7 @@ class Brownian(Kernel):
 
     def report_domain(self, X: Points) -> Array:
         return report(
-            jnp.any(X < self.origin),
+            jnp.any(self.origin > X),
             f"An input lies before the `Brownian` kernel's origin, {self.origin}. Lower `origin=`.",
         )
 
@@ -55,8 +55,8 @@ class Coregional(Kernel):
         dims: The column of output numbers, by default the last.
     """
 
+    mixing: Any
     variance: Any = positive(units="variance")
-    mixing: Float[Array, "outputs rank"]
 
     def __init__(self, outputs: int, variance: Any = 1.0, mixing: Any = None, *, dims: Any = -1):
         self.dims = dims
@@ -65,7 +65,9 @@ class Coregional(Kernel):
         default = np.tri(outputs, max(1, outputs - 1)) / 2
         self.mixing = default if mixing is None else as_floats(mixing, "mixing")
         if self.mixing.ndim != 2 or len(self.mixing) != outputs:
-            raise ValueError(f"`mixing` must have shape ({outputs}, rank), not {self.mixing.shape}.")
+            raise ValueError(
+                f"`mixing` must have shape ({outputs}, rank), not {self.mixing.shape}."
+            )
 
     @property
     def covariance(self) -> Float[Array, "outputs outputs"]:
@@ -83,6 +85,6 @@ class Coregional(Kernel):
     def report_domain(self, X: Points) -> Array:
         last = len(self.mixing) - 1
         return report(
-            jnp.any(X != jnp.clip(jnp.round(X), 0, last)),
+            jnp.any(jnp.clip(jnp.round(X), 0, last) != X),
             f"The column that `Coregional` reads must hold output numbers from 0 to {last}.",
         )

@@ -24,7 +24,10 @@ def fourier_features(
     point = kernel.columns(like)
     if isinstance(kernel, Sum):
         keys = jax.random.split(key, len(kernel.parts))
-        terms = [fourier_features(k, part, shape, point) for k, part in zip(keys, kernel.parts, strict=True)]
+        terms = [
+            fourier_features(k, part, shape, point)
+            for k, part in zip(keys, kernel.parts, strict=True)
+        ]
         frequencies, amplitudes = zip(*terms, strict=True)
         return matmul(jnp.concatenate(frequencies, 1), picks.T), jnp.concatenate(amplitudes)
     return _radial(key, kernel, shape, point, picks)
@@ -35,7 +38,8 @@ def _radial(
 ) -> tuple[Array, Array]:
     if type(kernel) not in _FREEDOM:
         raise ValueError(
-            f"`sample_paths` needs RBF or Matérn kernels or their sums, not `{type(kernel).__name__}`. "
+            f"`sample_paths` needs RBF or Matérn kernels or their sums, not "
+            f"`{type(kernel).__name__}`. "
             "For any kernel, `sample(key, predict(post, X_new))` is exact at fixed points."
         )
     freedom = _FREEDOM[type(kernel)]

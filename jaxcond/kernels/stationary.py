@@ -19,7 +19,8 @@ def per_column(value: Any, name: str, columns: int) -> Array:
     """Return a parameter as one number for each column."""
     if jnp.shape(value) not in ((), (1,), (columns,)):
         raise ValueError(
-            f"`{name}` has shape {jnp.shape(value)}, but the kernel sees {columns} input column(s). "
+            f"`{name}` has shape {jnp.shape(value)}, but the kernel sees {columns} input "
+            f"column(s). "
             "Give one number, or one for each column."
         )
     return jnp.broadcast_to(value, (columns,))

@@ -33,7 +33,7 @@ class Broadcasting:
     def __call__(self, *args: Any) -> Any:
         leaves, tree = jax.tree.flatten(args)
         results = _primitive.bind(*leaves, call=self, tree=tree)
-        return jax.tree.structure(jax.eval_shape(self.outline, *args)).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(jax.eval_shape(self.outline, *args)), results)
 
 
 def _flat(function: Callable[..., Any], tree: Any) -> Callable[..., list[Array]]:
@@ -54,7 +54,10 @@ def _batch(
     if all(at is None for at in axes):
         results = _primitive.bind(*leaves, **params)
         return results, [None] * len(results)
-    moved = [x[None] if at is None else jnp.moveaxis(x, at, 0) for x, at in zip(leaves, axes, strict=True)]
+    moved = [
+        x[None] if at is None else jnp.moveaxis(x, at, 0)
+        for x, at in zip(leaves, axes, strict=True)
+    ]
     results = _primitive.bind(*moved, **params)
     mapped = [0 if len(x) == axis.size else None for x in results]
     return [x if len(x) == axis.size else x[0] for x in results], mapped

@@ -129,7 +129,9 @@ def _eliminate_batch(
         x = x.reshape(*(batch[axis] for axis in order), *x.shape[2:])
         return jnp.moveaxis(x, range(len(order)), order)
 
-    centre = centre.reshape(1, 1, len(pivots)) if centre.size == len(pivots) > 0 else flatten(centre)
+    centre = (
+        centre.reshape(1, 1, len(pivots)) if centre.size == len(pivots) > 0 else flatten(centre)
+    )
     matrix = matrix.reshape(rows, *matrix.shape[-2:])
     results = eliminate_rows(matrix, flatten(residual), centre, pivots, rest, wanted, trust)
     return {name: restore(name, x) for name, x in results.items()}
@@ -159,7 +161,7 @@ def _eliminate_jvp(
     results = {name: x for name, x in values.items() if name in wanted or name not in _INGREDIENTS}
     changes = {name: zero_tangent(x) for name, x in results.items()}
     if matrix_moves:
-        for name, change in _matrix_tangents(values, d_matrix, *primals[3], wanted).items():
+        for name, change in _matrix_tangents(values, d_matrix, wanted, *primals[3]).items():
             changes[name] += change
     if not isinstance(d_residual, SymbolicZero):
         rules = {
@@ -181,10 +183,11 @@ def zero_tangent(x: Array) -> Any:
 
 
 def _matrix_tangents(
-    values: Results, d_matrix: Array, pivots: Indices, rest: Indices, wanted: frozenset[str]
+    values: Results, d_matrix: Array, wanted: frozenset[str], pivots: Indices, rest: Indices
 ) -> Results:
     weights, gain, inverse, root, inverse_root = (
-        values.get(name, d_matrix) for name in ("weights", "gain", "inverse", "root", "inverse_root")
+        values.get(name, d_matrix)
+        for name in ("weights", "gain", "inverse", "root", "inverse_root")
     )
     # Paired with a symmetric matrix, the tangent needs no symmetrising: that saves two passes.
     raw = pivots.block(d_matrix, pivots)

@@ -48,7 +48,9 @@ def stacked(matrix: Any, lanes: Array) -> Array:
 
 def scaled(matrix: Any, factor: Array) -> Any:
     """Multiply a matrix in either form by a vector over the lanes."""
-    return matrix * (Entries.of([factor], (1, 1)) if isinstance(matrix, Entries) else factor[None, None])
+    return matrix * (
+        Entries.of([factor], (1, 1)) if isinstance(matrix, Entries) else factor[None, None]
+    )
 
 
 def product(a: Any, b: Any) -> Any:

@@ -62,7 +62,9 @@ def _method(rows: int, pivots: int, width: int) -> type[Lanes | Lapack]:
     return Lanes if fits and rows >= MIN_LANE_ROWS else Lapack
 
 
-def _formulas(method: Any, wanted: frozenset[str], blocks: Any, residual: Array) -> tuple[Results, Any]:
+def _formulas(
+    method: Any, wanted: frozenset[str], blocks: Any, residual: Array
+) -> tuple[Results, Any]:
     """Return the wanted results in the method's layout, and the factor behind them."""
     factor = method(blocks[0], [blocks[1], residual])
     cross, whitened = factor.whitened
@@ -90,7 +92,9 @@ def _fast(
     residual: Array,
 ) -> tuple[Results, Bool[Array, " rows"] | None]:
     if trusted:
-        return _formulas(method, wanted, blocks_of(matrix, pivots, rest, method.axis), residual)[0], None
+        return _formulas(method, wanted, blocks_of(matrix, pivots, rest, method.axis), residual)[
+            0
+        ], None
     blocks, symmetric = method.symmetric_blocks(matrix, pivots, rest)
     results, factor = _formulas(method, wanted, blocks, residual)
     variance = method.diagonal(matrix)

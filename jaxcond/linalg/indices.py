@@ -43,7 +43,9 @@ class Indices(eqx.Module):
         return columns.take(self.take(matrix, -2), -1)
 
 
-def blocks_of(matrix: Array, pivots: Indices, rest: Indices, axis: int, average: bool = False) -> list[Array]:
+def blocks_of(
+    matrix: Array, pivots: Indices, rest: Indices, axis: int, average: bool = False
+) -> list[Array]:
     """Return A, B and C of [[A, Bᵀ], [B, C]], whose rows lie along `axis` and columns after it."""
 
     def block(rows: Indices, columns: Indices) -> Array:

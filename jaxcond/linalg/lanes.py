@@ -74,12 +74,16 @@ class Lanes:
         return functools.reduce(lax.min, _entries(values), one)
 
     @staticmethod
-    def symmetric_blocks(matrix: Array, pivots: Indices, rest: Indices) -> tuple[list[Array], Array]:
+    def symmetric_blocks(
+        matrix: Array, pivots: Indices, rest: Indices
+    ) -> tuple[list[Array], Array]:
         weight = 1 / abs(MAX_ASYMMETRY * Lanes.diagonal(matrix))
         excess = total(
             (matrix[j] - matrix[:, j]) ** 2 * _part(weight, j, j + 1) for j in range(len(matrix))
         )
-        return blocks_of(matrix, pivots, rest, 0, average=True), total(_entries(excess * weight))[0] <= 1
+        return blocks_of(matrix, pivots, rest, 0, average=True), total(_entries(excess * weight))[
+            0
+        ] <= 1
 
     @staticmethod
     def gram(left: Whitened, right: Whitened) -> Array:

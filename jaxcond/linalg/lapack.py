@@ -58,8 +58,10 @@ class Lapack:
         return jnp.min(values, axis=1, keepdims=True, initial=1)
 
     @staticmethod
-    def symmetric_blocks(matrix: Array, pivots: Indices, rest: Indices) -> tuple[list[Array], Array]:
-        """Return the symmetric part's blocks, and whether all the asymmetry together is tolerable."""
+    def symmetric_blocks(
+        matrix: Array, pivots: Indices, rest: Indices
+    ) -> tuple[list[Array], Array]:
+        """Return the symmetric part's blocks, and whether the total asymmetry is tolerable."""
         size, weight = matrix.shape[-1], lax.rsqrt(abs(diagonal(matrix)))
 
         def averaged() -> tuple[list[Array], Array]:
@@ -76,7 +78,9 @@ class Lapack:
         # Reading a transpose is slow, and two products with a random vector show if that is needed.
         probe = weight * np.random.default_rng(0).uniform(-1, 1, (1, size)).astype(matrix.dtype)
         skew = einsum("bij,bj->bi", matrix, probe) - einsum("bi,bij->bj", probe, matrix)
-        return lax.cond(jnp.all(abs(skew) * weight < size * epsilon(matrix.dtype)), as_given, averaged)
+        return lax.cond(
+            jnp.all(abs(skew) * weight < size * epsilon(matrix.dtype)), as_given, averaged
+        )
 
     @staticmethod
     def gram(left: Array, right: Array) -> Array:
@@ -121,4 +125,6 @@ def substitute(lower: Float[Array, "*#batch k k"], vector: Float[Array, "*#batch
     vector = jnp.broadcast_to(vector, (*batch, size))
     if lower.ndim == 2:
         return solve_lower(lower, vector.reshape(math.prod(batch), size)).reshape(vector.shape)
-    return solve_lower(jnp.broadcast_to(lower, (*batch, size, size)), vector[..., None, :])[..., 0, :]
+    return solve_lower(jnp.broadcast_to(lower, (*batch, size, size)), vector[..., None, :])[
+        ..., 0, :
+    ]

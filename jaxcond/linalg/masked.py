@@ -87,7 +87,9 @@ def _density_jvp(primals: Any, tangents: Any) -> tuple[Results, Results]:
     results = _batched(DENSITY | {"weights"})(*primals)
     weights, d_residual = results.pop("weights"), _residual(rows[0], d_values, d_centre)
     changes = {name: zero_tangent(x) for name, x in results.items()}
-    changes["quadratic"] = jnp.sum(weights * (2 * d_residual - matvec(symmetrize(d_matrix), weights)), -1)
+    changes["quadratic"] = jnp.sum(
+        weights * (2 * d_residual - matvec(symmetrize(d_matrix), weights)), -1
+    )
     changes["log_determinant"] += jax.jvp(
         lambda matrix: _differentiable(DENSITY - {"quadratic"}, matrix, *rows)["log_determinant"],
         (matrix,),
@@ -125,7 +127,9 @@ def _eliminate_batch(
     shared = len(matrix) == 1
     use_subsets = shared and count > 1 and size > 2 and count * size**2 >= MIN_SUBSET_ENTRIES
     # The whole matrix is checked, since the gaps are filled from the entries outside the mask.
-    whole = eliminate(matrix, ["log_determinant", "inverse_root"] if use_subsets else [], trust=trust)
+    whole = eliminate(
+        matrix, ["log_determinant", "inverse_root"] if use_subsets else [], trust=trust
+    )
 
     def padded() -> Results:
         chunk = block_rows(size * size, at_least=16)
@@ -134,9 +138,13 @@ def _eliminate_batch(
         return chunk_loop(functools.partial(_padded, wanted, trust), (matrix, *rows), chunk)
 
     if use_subsets:
-        tables = Tables(symmetrize(matrix[0]), whole["inverse_root"][0], whole["log_determinant"][0])
+        tables = Tables(
+            symmetrize(matrix[0]), whole["inverse_root"][0], whole["log_determinant"][0]
+        )
         precision = jnp.sum(tables.inverse_root**2, -1)
-        safe = (whole["rank"][0] == size) & inverts_safely(diagonal(matrix[0]), precision, matrix.dtype)
+        safe = (whole["rank"][0] == size) & inverts_safely(
+            diagonal(matrix[0]), precision, matrix.dtype
+        )
 
         def subsets() -> Results:
             on_block = functools.partial(_by_subsets, wanted, chunk_loop, tables)
@@ -167,7 +175,9 @@ def _padded(
     mask, values, centre = jnp.broadcast_arrays(mask, values, centre, matrix[..., 0])[:3]
     needed = wanted - {"completed", "variance"} | ({"weights"} if "completed" in wanted else set())
     residual = _residual(mask, values, centre)
-    results = eliminate(pad_with_identity(matrix, mask), needed, residual, centre=centre, trust=trust)
+    results = eliminate(
+        pad_with_identity(matrix, mask), needed, residual, centre=centre, trust=trust
+    )
     results["rank"] -= jnp.sum(~mask, -1, dtype=jnp.int32)
     if "completed" in wanted:
         shift = matvec(symmetrize(matrix), results.pop("weights"))
@@ -184,4 +194,8 @@ def _by_subsets(wanted: frozenset[str], loop: Any, tables: Tables, *rows: Array)
     if "completed" in wanted:
         results["completed"] = jnp.where(mask, values, centre + results.pop("shift"))
     rank = jnp.sum(mask, -1, dtype=jnp.int32)
-    return results | {"rank": rank, "fault": jnp.zeros_like(rank, jnp.int8), "contradictory": rank < 0}
+    return results | {
+        "rank": rank,
+        "fault": jnp.zeros_like(rank, jnp.int8),
+        "contradictory": rank < 0,
+    }

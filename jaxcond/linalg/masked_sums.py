@@ -22,7 +22,10 @@ class MaskedSums(NamedTuple):
 
 
 def masked_sums(
-    matrix: Float[Array, "d d"], mask: Bool[Array, "n d"], residual: Float[Array, "n d"], subsets: bool
+    matrix: Float[Array, "d d"],
+    mask: Bool[Array, "n d"],
+    residual: Float[Array, "n d"],
+    subsets: bool,
 ) -> MaskedSums:
     """The matrix must be positive definite, and for `subsets` also pass `inverts_safely`."""
     size, wanted = len(matrix), frozenset({"log_determinant", "quadratic", "weights"})
@@ -36,10 +39,12 @@ def masked_sums(
             results = by_subsets(wanted | {"inverse_sum"}, scan_rows, tables, mask, residual)
             inverses = results["inverse_sum"]
         else:
-            results = eliminate(pad_with_identity(matrix, mask), wanted | {"inverse"}, residual, trust="trust")
+            results = eliminate(
+                pad_with_identity(matrix, mask), wanted | {"inverse"}, residual, trust="trust"
+            )
             inverses = jnp.where(mask[:, None, :], results["inverse"], 0).sum(0)
         sums = (results[name].sum(0) for name in MaskedSums._fields[:3])
-        return MaskedSums(*sums, gram_of(results["weights"]) - inverses)
+        return MaskedSums._make([*sums, gram_of(results["weights"]) - inverses])
 
     if not subsets:
         return sum_rows(terms, (mask, residual), block_rows(size * size, at_least=16))

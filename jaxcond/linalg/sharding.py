@@ -18,7 +18,7 @@ class Shards(NamedTuple):
     axes: tuple[str, ...] = ()
 
     @property
-    def count(self) -> int:
+    def devices(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
     def run(self, function: Callable[..., Any], args: Any, inputs: Any, outputs: Any) -> Any:
@@ -35,7 +35,11 @@ class Shards(NamedTuple):
         if self.mesh.explicit_axes:
             args = jax.tree.map(place, inputs, args)
         return jax.shard_map(
-            function, mesh=self.mesh, in_specs=specs(inputs), out_specs=specs(outputs), check_vma=False
+            function,
+            mesh=self.mesh,
+            in_specs=specs(inputs),
+            out_specs=specs(outputs),
+            check_vma=False,
         )(*args)
 
     def fetch(self, table: Any, indices: Int[Array, "*shape"]) -> tuple[Any, Array]:
@@ -46,16 +50,18 @@ class Shards(NamedTuple):
         if not self.axes:
             return table, indices
         size, flat = len(jax.tree.leaves(table)[0]), indices.ravel()
-        ring = [(source, (source + 1) % self.count) for source in range(self.count)]
+        ring = [(source, (source + 1) % self.devices) for source in range(self.devices)]
 
         def step(state: Any, turn: Array) -> tuple[Any, None]:
             visitor, found = state
-            here = flat // size == (lax.axis_index(self.axes) - turn) % self.count
-            found = jax.tree.map(lambda x, old: jnp.where(here, x[flat % size].T, old.T).T, visitor, found)
+            here = flat // size == (lax.axis_index(self.axes) - turn) % self.devices
+            found = jax.tree.map(
+                lambda x, old: jnp.where(here, x[flat % size].T, old.T).T, visitor, found
+            )
             return (lax.ppermute(visitor, self.axes, ring), found), None
 
         start = table, jax.tree.map(lambda x: x[flat % size], table)
-        found = lax.scan(step, start, jnp.arange(self.count))[0][1]
+        found = lax.scan(step, start, jnp.arange(self.devices))[0][1]
         return found, jnp.arange(flat.size, dtype=flat.dtype).reshape(indices.shape)
 
 
@@ -72,11 +78,13 @@ def find_shards(rows: Any) -> Shards:
         axes = (named,) if isinstance(named, str) else tuple(named)
     shards = Shards(mesh, axes)
     lengths = {each.shape[0] for each in types} - {1}
-    return shards if lengths and all(n % shards.count == 0 for n in lengths) else Shards()
+    return shards if lengths and all(n % shards.devices == 0 for n in lengths) else Shards()
 
 
-def on_shards(function: Callable[..., Any], outline: Callable[..., Any], leaves: Sequence[Array]) -> Any:
-    """Call a function of arrays whose leading axis holds rows, or has length one if it is shared."""
+def on_shards(
+    function: Callable[..., Any], outline: Callable[..., Any], leaves: Sequence[Array]
+) -> Any:
+    """Call a function of arrays whose leading axis holds rows, or has length one if shared."""
     shards = find_shards(leaves)
 
     def has_rows(arrays: Any) -> Any:

@@ -68,9 +68,13 @@ def by_subsets(
         return direct + count * inverse - matmul(inverse, matmul(gaps, inverse))
 
     formulas = {
-        "log_determinant": lambda: solved["log_determinant"] + few_gaps[:, 0] * tables.log_determinant,
+        "log_determinant": lambda: (
+            solved["log_determinant"] + few_gaps[:, 0] * tables.log_determinant
+        ),
         "quadratic": quadratic,
-        "weights": lambda: jnp.where(few_gaps, jnp.where(mask, pull - matmul(solution, inverse), 0), solution),
+        "weights": lambda: jnp.where(
+            few_gaps, jnp.where(mask, pull - matmul(solution, inverse), 0), solution
+        ),
         "shift": lambda: jnp.where(few_gaps, -solution, matmul(solution, matrix)),
         "variance": lambda: jnp.where(
             mask, 0, jnp.where(few_gaps, solved["norms"], diagonal(matrix)[None] - solved["norms"])
@@ -88,7 +92,7 @@ def _solve_sorted(
     member: Bool[Array, "rows d"],
     rhs: Float[Array, "rows d"],
 ) -> Results:
-    """Sort the rows by count, so that a chunk's blocks are padded to little more than their size."""
+    """Sort the rows by count, so that a chunk's blocks need little padding."""
     rows, size = member.shape
     widths = _widths(size // 2)
     # A product with a triangle of ones is a much faster running count than `cumsum`.
@@ -102,13 +106,17 @@ def _solve_sorted(
         branches = [functools.partial(_solve, wanted, width) for width in widths]
         return lax.switch(branch, branches, tables, table, running, rhs)
 
-    results = loop(on_chunk, tuple(_permute(x, order) for x in (table, running, rhs)), tuning().subset_rows)
+    results = loop(
+        on_chunk, tuple(_permute(x, order) for x in (table, running, rhs)), tuning().subset_rows
+    )
     back = jnp.zeros_like(order).at[order].set(numbers, unique_indices=True)
     return {name: x if name == "inverse_sum" else _permute(x, back) for name, x in results.items()}
 
 
 def _permute(rows: Array, order: Array) -> Array:
-    return rows.at[order].get(unique_indices=True, mode="promise_in_bounds", wrap_negative_indices=False)
+    return rows.at[order].get(
+        unique_indices=True, mode="promise_in_bounds", wrap_negative_indices=False
+    )
 
 
 def _widths(largest_count: int) -> list[int]:
@@ -130,7 +138,11 @@ def _solve(
     places = first[:, :, None] * size + picked[:, None, :]
     block = pad_with_identity(jnp.take(tables.ravel(), places, mode="clip"), used)
     rhs = jnp.where(used, jnp.take_along_axis(rhs, picked, 1, mode="clip"), 0)
-    needs = {"log_determinant": "log_determinant", "variance": "inverse_root", "inverse_sum": "inverse"}
+    needs = {
+        "log_determinant": "log_determinant",
+        "variance": "inverse_root",
+        "inverse_sum": "inverse",
+    }
     results = eliminate(block, {needs.get(name, "weights") for name in wanted}, rhs, trust="trust")
     if "weights" in results:
         slot = jnp.maximum(running - 1, 0)
@@ -141,7 +153,9 @@ def _solve(
         results["norms"] = jnp.sum(matmul(results.pop("inverse_root").mT, columns) ** 2, 1)
     if "inverse_sum" in wanted:
         inverse = jnp.where(used[:, None, :], results.pop("inverse"), 0)
-        sums = jnp.zeros(tables.size, tables.dtype).at[places].add(inverse, mode="promise_in_bounds")
+        sums = (
+            jnp.zeros(tables.size, tables.dtype).at[places].add(inverse, mode="promise_in_bounds")
+        )
         results["inverse_sum"] = sums.reshape(1, *tables.shape)
     return results
 

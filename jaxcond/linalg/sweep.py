@@ -36,7 +36,7 @@ def tiling(size: int) -> tuple[int, int]:
     """Return the number of blocks and their height, which together cover `size` rows."""
     # Tall tiles multiply faster, and short ones waste less on the diagonal.
     tallest = tuning().tile_size
-    least = max(1, round(size / np.clip(tallest * (size / 6000) ** 0.65, tallest // 8, tallest)))
+    least = max(1, round(size / np.clip(tallest * (size / 2500) ** 0.7, tallest // 4, tallest)))
     unit = ALIGNMENT if least > 1 else -(-size // MAX_INNER_BLOCK)
     options = [(n, -(-size // (n * unit)) * unit) for n in range(least, least * 5 // 4 + 1)]
     return min(options, key=math.prod)
@@ -67,7 +67,9 @@ def sweep(tiles: Float[Array, "tiles h h"], columns: Float[Array, "blocks h c"])
             i, j = _at(row_of, index), _at(column_of, index)
             kept = jnp.where((i == k) | (j == k), 0, _at(tiles, index))
             tile = kept - matmul(_at(panel, i), _at(panel, j).T)
-            return lax.dynamic_update_index_in_dim(tiles, tile, index, 0, allow_negative_indices=False)
+            return lax.dynamic_update_index_in_dim(
+                tiles, tile, index, 0, allow_negative_indices=False
+            )
 
         return Swept(
             lax.fori_loop(0, len(tiles), update, state.tiles),
@@ -107,12 +109,13 @@ def _inverse_root(block: Array) -> tuple[Array, Array]:
     inner = max(n for n in range(1, MAX_INNER_BLOCK + 1) if size % n == 0)
     identity = jnp.eye(inner, dtype=block.dtype)
 
-    def step(work: Array, start: Array) -> tuple[Array, tuple[Array, Array]]:
+    def step(work: Array, start: Array) -> tuple[Array, Any]:
         rows = lax.dynamic_slice_in_dim(work, start, inner)
         lower = lax.linalg.cholesky(lax.dynamic_slice_in_dim(rows, start, inner, 1))
         rows = matmul(solve_lower(lower, identity).T, rows)
         return work - matmul(rows[:, :size].T, rows), (diagonal(lower), rows[:, size:])
 
     work = jnp.concatenate([block, jnp.eye(size, dtype=block.dtype)], 1)
-    _, (pivots, inverse) = lax.scan(step, work, jnp.arange(0, size, inner))
+    results: Any = lax.scan(step, work, jnp.arange(0, size, inner))
+    pivots, inverse = results[1]
     return pivots.ravel(), inverse.reshape(size, size).T

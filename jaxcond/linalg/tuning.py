@@ -26,7 +26,7 @@ CPU = Tuning(
     max_lane_pivots=16,
     careful_rows=16,
     subset_rows=64,
-    tile_size=512,
+    tile_size=256,
     segments=1000,
     loops_are_cheap=True,
 )

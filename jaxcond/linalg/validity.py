@@ -35,7 +35,9 @@ def inspect(matrix: Float[Array, "*batch n n"], semidefinite: Any = True) -> Int
         (Fault.NOT_SYMMETRIC, abs(matrix - matrix.mT) > MAX_ASYMMETRY * bound),
         (Fault.INDEFINITE, (abs(matrix) > (1 + MAX_ASYMMETRY) * bound) | (variance[..., None] < 0)),
     ]
-    codes = functools.reduce(jnp.maximum, (jnp.int8(code) * bad.astype(jnp.int8) for code, bad in faults))
+    codes = functools.reduce(
+        jnp.maximum, (jnp.int8(code) * bad.astype(jnp.int8) for code, bad in faults)
+    )
     worst = jnp.max(codes, (-2, -1), initial=0)
     return jnp.maximum(worst, jnp.logical_not(semidefinite).astype(jnp.int8))
 

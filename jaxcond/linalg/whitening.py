@@ -1,5 +1,6 @@
 """The inverse Cholesky factor of a large matrix, which turns every later solve into a product."""
 
+import itertools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -45,15 +46,17 @@ def whitening(matrix: Float[Array, "n n"]) -> Whitening:
     lower, order, kept, semidefinite = lax.cond(largest(~safe), with_pivoting, lambda: plain)
     upper = jnp.where(kept[None, :], _invert(lower), 0)
     share = jnp.min(jnp.where(kept, diagonal(lower) ** 2 / diagonal(frozen)[order], 1))
-    return Whitening(attach(_upper_tangent, upper, matrix, order), order, share, ~safe, semidefinite)
+    return Whitening(
+        attach(_upper_tangent, upper, matrix, order), order, share, ~safe, semidefinite
+    )
 
 
 def times_upper(rows: Float[Array, "m n"], upper: Float[Array, "n n"]) -> list[Array]:
     """Return `rows @ upper` in pieces side by side, which skip most of the triangle's zeros."""
     size = len(upper)
-    pieces = min(6, 1 + 4 * size // tuning().tile_size) if len(rows) >= 64 else 1
+    pieces = min(6, 1 + 2 * size // tuning().tile_size) if len(rows) >= 64 else 1
     edges = [size * piece // pieces for piece in range(pieces + 1)]
-    return [matmul(rows[:, :b], upper[:b, a:b]) for a, b in zip(edges, edges[1:], strict=False)]
+    return [matmul(rows[:, :b], upper[:b, a:b]) for a, b in itertools.pairwise(edges)]
 
 
 def _invert(lower: Array) -> Array:

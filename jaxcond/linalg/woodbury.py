@@ -65,7 +65,9 @@ def _capacitance(factor: Array, noise: Array, soft: Array) -> Array:
     return gram + with_batch_rank(jnp.eye(size, dtype=gram.dtype), 2, gram.ndim - 2)
 
 
-def _solve(factor: Array, noise: Array, soft: Array, residual: Array, capacitance: Array) -> Woodbury:
+def _solve(
+    factor: Array, noise: Array, soft: Array, residual: Array, capacitance: Array
+) -> Woodbury:
     weights = _weights(noise, soft)
     wanted = ["log_determinant", "weights", "inverse_root"]
     results = eliminate(capacitance, wanted, matvec(factor.mT, weights * residual), trust="trust")
@@ -100,7 +102,9 @@ def _in_two_stages(
     deviation = jnp.where(variance > 0, jnp.sqrt(jnp.where(variance > 0, variance, 1)), 0)
     lower = second["root"] + diagonal_matrix(deviation)
     damped = lax.linalg.triangular_solve(lower, loading, left_side=True, lower=True)
-    root = first.root - matmul(first.root, matmul(loading.mT, matmul(second["inverse_root"], damped)))
+    root = first.root - matmul(
+        first.root, matmul(loading.mT, matmul(second["inverse_root"], damped))
+    )
 
     # The other noise-free coordinates are copies, which stretch the support and must agree.
     gram = eliminate(matmul(rows, rows.mT) + diagonal_matrix(unused), ["inverse"], trust="trust")

@@ -42,7 +42,8 @@ class Exact(Solver):
     def prepared(self, kernel: Kernel, X: Any, y: Any) -> Solver:
         if not self.fits(X):
             raise ValueError(
-                f"An exact GP on {len(X):,} points needs more than max_bytes={self.max_bytes:,.0f}. "
+                f"An exact GP on {len(X):,} points needs more than "
+                f"max_bytes={self.max_bytes:,.0f}. "
                 "Pass `solver=Vecchia()` for spatial data, `Inducing()` for tables, `StateSpace()` "
                 "for a Matérn series, or `Exact(max_bytes=)` with a higher limit."
             )
@@ -68,11 +69,17 @@ class Exact(Solver):
         size, residual = len(matrix), data.columns[:, 0]
 
         fitted = matmul(matrix, jnp.zeros_like(weights[:, :1]).at[order].set(weights[:, :1]))[:, 0]
-        slack = SLACK_DEVIATIONS * jnp.sqrt(rank_tolerance(size, matrix.dtype) * abs(diagonal(matrix)))
+        slack = SLACK_DEVIATIONS * jnp.sqrt(
+            rank_tolerance(size, matrix.dtype) * abs(diagonal(matrix))
+        )
         missed = abs(fitted - residual) > jnp.maximum(slack, MAX_MISFIT * abs(residual).max())
         # Pivoting treats the noise as zero, which float32 may do only if it is.
-        ignored = singular & jnp.any(data.present & (data.noise > 0)) & (matrix.dtype == jnp.float32)
-        factor = Factor(gram_of(whitened.T), share, data.X[order], order, weights, upper, upper[:, :0])
+        ignored = (
+            singular & jnp.any(data.present & (data.noise > 0)) & (matrix.dtype == jnp.float32)
+        )
+        factor = Factor(
+            gram_of(whitened.T), share, data.X[order], order, weights, upper, upper[:, :0]
+        )
         return factor, ignored | ~semidefinite, singular & missed.any()
 
 
@@ -82,10 +89,10 @@ def _score(kernel: Kernel, data: Data) -> tuple[Array, Array]:
 
 
 def _score_jvp(primals: Any, tangents: Any) -> Any:
-    d_kernel, d_data = tangents
+    (kernel, data), (d_kernel, d_data) = primals, tangents
     changes = d_kernel, d_data.X, d_data.columns, d_data.noise
     moving = jax.tree.map(lambda change: not isinstance(change, SymbolicZero), changes)
-    score, unresolved, gradient = score_and_gradient(*primals, moving[:2])
+    score, unresolved, gradient = score_and_gradient(kernel, data, moving[:2])
     slopes = jax.tree.leaves((gradient[:2], eqx.filter(gradient[2:], moving[2:])))
     pairs = zip(slopes, jax.tree.leaves(eqx.filter(changes, moving)), strict=True)
     change = sum((jnp.sum(slope * step) for slope, step in pairs), jnp.zeros_like(score))
@@ -137,7 +144,11 @@ class Factor(Invertible):
 
     def precisions(self, count: int) -> Array:
         head = jnp.pad(jnp.sum(self.upper**2, 1), (0, self.tail.shape[1]))
-        return jnp.zeros(count, head.dtype).at[self.rows].add(head + jnp.sum(self.tail**2, 1), mode="drop")
+        return (
+            jnp.zeros(count, head.dtype)
+            .at[self.rows]
+            .add(head + jnp.sum(self.tail**2, 1), mode="drop")
+        )
 
     def with_room(self, room: int) -> "Factor":
         """Move the tail into the triangle, and start an empty one."""

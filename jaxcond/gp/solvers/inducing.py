@@ -87,9 +87,11 @@ class Inducing(Solver):
         return summary, evidence.unresolved, jnp.array(False)
 
 
-def _sum_terms(shards: Shards, shared: tuple[Kernel, Points, Array], data: Data) -> tuple[Array, ...]:
+def _sum_terms(
+    shards: Shards, shared: tuple[Kernel, Points, Array], data: Data
+) -> tuple[Array, ...]:
     kernel, points, upper = shared
-    limit = resolution(len(data.X) * shards.count, data.X.dtype)
+    limit = resolution(len(data.X) * shards.devices, data.X.dtype)
 
     def terms(real: Array, *rows: Array) -> tuple[Array, ...]:
         X, columns, noise, present = rows
@@ -97,7 +99,12 @@ def _sum_terms(shards: Shards, shared: tuple[Kernel, Points, Array], data: Data)
         whitened = jnp.hstack([matmul(kernel.matrix(X, points), upper), columns])
         ratio = kernel.diagonal(X) * weight
         scaled = whitened * ((real & present) / jnp.sqrt(noise))[:, None]
-        return gram_of(scaled), jnp.sum(real * jnp.log(noise)), ratio.sum(), jnp.sum(limit * ratio > 1)
+        return (
+            gram_of(scaled),
+            jnp.sum(real * jnp.log(noise)),
+            ratio.sum(),
+            jnp.sum(limit * ratio > 1),
+        )
 
     return sum_rows(terms, tuple(data), block_rows(len(points) // 2, at_least=len(points)))
 

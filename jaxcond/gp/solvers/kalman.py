@@ -61,7 +61,9 @@ def read(readout: Any, state: Any) -> Any:
 def fold(rows: Array, mode: str = "constant") -> Array:
     """Cut the rows into segments, padding the last."""
     # An odd multiple of eight fills vector lanes, yet spreads its strides over the cache sets.
-    segments = min(tuning().segments, 16 * int(len(rows) ** 0.5 / 10 * tuning().segments / CPU.segments) + 8)
+    segments = min(
+        tuning().segments, 16 * int(len(rows) ** 0.5 / 10 * tuning().segments / CPU.segments) + 8
+    )
     steps = -(-len(rows) // segments)
     rows = jnp.pad(rows, [(0, steps * segments - len(rows))] + [(0, 0)] * (rows.ndim - 1), mode)
     return jnp.moveaxis(rows.reshape(segments, steps, *rows.shape[1:]), 0, -1)
@@ -89,13 +91,18 @@ def advance(kernel: Kernel, segment: Segment, point: Series, tilt: Any = None) -
         """The state before the segment has no data of its own."""
         unknown = segment.mean.shape[1] - columns.shape[1]
         if separate:
-            return np.hstack([split(columns), np.zeros((len(columns), unknown), object)]).view(Entries)
+            return np.hstack([split(columns), np.zeros((len(columns), unknown), object)]).view(
+                Entries
+            )
         return jnp.pad(columns, [(0, 0), (0, unknown), (0, 0)])
 
     mean = product(transition, segment.mean)
     deviation = product(product(transition, mirrored(segment.deviation)), transposed(transition))
     if tilt is not None:
-        mean, deviation = mean + widened(tilt[0]), deviation + (split(tilt[1]) if separate else tilt[1])
+        mean, deviation = (
+            mean + widened(tilt[0]),
+            deviation + (split(tilt[1]) if separate else tilt[1]),
+        )
     deviation = mirrored(deviation)
     covariance = read(readout, deviation) + prior
     variance = jnp.where(point.present, read(readout, covariance) + point.noise, 1)
@@ -120,10 +127,14 @@ def run(kernel: Kernel, start: Segment, series: Series, tilts: Any = None) -> tu
 
     def step(segment: Segment, inputs: Any) -> tuple[Segment, Any]:
         segment = advance(kernel, segment, *inputs)
-        return segment, (stacked(segment.mean[:, :count], lanes), stacked(mirrored(segment.deviation), lanes))
+        return segment, (
+            stacked(segment.mean[:, :count], lanes),
+            stacked(mirrored(segment.deviation), lanes),
+        )
 
     end, states = lax.scan(jax.checkpoint(step, prevent_cse=False), start, (series, tilts))
-    return Segment(stacked(end.mean, lanes), *(stacked(mirrored(x), lanes) for x in end[1:3]), *end[3:]), states
+    deviation, gram = (stacked(mirrored(x), lanes) for x in (end.deviation, end.gram))
+    return end._replace(mean=stacked(end.mean, lanes), deviation=deviation, gram=gram), states
 
 
 def filter_segments(kernel: Kernel, series: Series, tilts: Any = None) -> Segment:
@@ -143,7 +154,9 @@ def shifted(segments: Segment, nothing: Segment, reach: Any) -> Segment:
 
     def shift(values: Array, fill: Array) -> Array:
         count = values.shape[-1]
-        return lax.dynamic_slice_in_dim(jnp.concatenate([fill, values], -1), count - reach, count, -1)
+        return lax.dynamic_slice_in_dim(
+            jnp.concatenate([fill, values], -1), count - reach, count, -1
+        )
 
     return jax.tree.map(shift, segments, nothing)
 

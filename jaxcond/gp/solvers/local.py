@@ -60,7 +60,9 @@ class Local(Predictor):
         if is_traced(self, X) or len(X) * len(self.data.X) < MIN_TREE_PAIRS:
             return None
         known, rows = np.asarray(self.data.X), np.flatnonzero(self.data.present)
-        points, queries = ((np.asarray(x) - known[0]) * np.asarray(self.scale) for x in (known[rows], X))
+        points, queries = (
+            (np.asarray(x) - known[0]) * np.asarray(self.scale) for x in (known[rows], X)
+        )
         tree = KDTree(points, balanced_tree=False)
         query = functools.partial(tree.query, workers=-1)
         found = np.full((len(X), self._most()), len(rows), np.int32)
@@ -75,8 +77,12 @@ class Local(Predictor):
 
         def search(x: Array) -> Array:
             squared = jnp.sum(((self.data.X - x[None]) * self.scale[None]) ** 2, 1)
-            closeness, rows = lax.top_k(jnp.where(self.data.present, -squared, -jnp.inf), self._most())
-            return jnp.where(self._in_gap(jnp.sqrt(-closeness)) | (jnp.arange(len(rows)) < self.terms), rows, -1)
+            closeness, rows = lax.top_k(
+                jnp.where(self.data.present, -squared, -jnp.inf), self._most()
+            )
+            return jnp.where(
+                self._in_gap(jnp.sqrt(-closeness)) | (jnp.arange(len(rows)) < self.terms), rows, -1
+            )
 
         if located is not None:
             return located
@@ -90,7 +96,9 @@ class Local(Predictor):
             matrix = jax.vmap(Data.covariance, (0, None))(local, kernel)
             cross = jnp.where(local.present, jax.vmap(kernel.matrix)(X[:, None], local.X)[:, 0], 0)
             results = eliminate(matrix, ["weights", "quadratic"], cross, trust="trust")
-            return jnp.pad(results["weights"], [(0, 0), (0, self._most() - count)]), results["quadratic"]
+            return jnp.pad(results["weights"], [(0, 0), (0, self._most() - count)]), results[
+                "quadratic"
+            ]
 
         in_gap = largest(nearby[:, self.terms :] >= 0)
         return lax.cond(in_gap, lambda: with_first(self._most()), lambda: with_first(self.terms))
@@ -98,19 +106,25 @@ class Local(Predictor):
     def moments(self, kernel: Kernel, X: Points, nearby: Any) -> tuple[Array, Array]:
         rows = self._nearby(X, nearby)
         weights, explained = self._krige(kernel, X, rows)
-        return einsum("mk,mkc->mc", weights, self.data.columns[rows]), kernel.diagonal(X) - explained
+        return einsum("mk,mkc->mc", weights, self.data.columns[rows]), kernel.diagonal(
+            X
+        ) - explained
 
     def covariance(self, kernel: Kernel, X: Points, nearby: Any) -> Array:
         rows = self._nearby(X, nearby)
         weights, _ = scan_rows(functools.partial(self._krige, kernel), (X, rows), self.chunk)
-        # Each error is a weighted sum of the process at the point and of the data at its neighbours.
+        # Each error is a weighted sum of the process at the point and the data at its neighbours.
         points = jnp.concatenate([X[:, None], self.data.X[rows]], 1)
         signed = jnp.pad(-weights, [(0, 0), (1, 0)], constant_values=1)
 
         def row(own: tuple[Array, Array, Array, Array]) -> Array:
             own_points, own_signed, own_rows, own_noise = own
-            process = einsum("k,kn->n", own_signed, kernel.matrix(own_points, lax.collapse(points, 0, 2)))
+            process = einsum(
+                "k,kn->n", own_signed, kernel.matrix(own_points, lax.collapse(points, 0, 2))
+            )
             noise = jnp.zeros_like(self.data.noise).at[own_rows].add(own_noise)
-            return jnp.sum(process.reshape(signed.shape) * signed, 1) + jnp.sum(noise[rows] * weights, 1)
+            return jnp.sum(process.reshape(signed.shape) * signed, 1) + jnp.sum(
+                noise[rows] * weights, 1
+            )
 
         return lax.map(row, (points, signed, rows, self.data.noise[rows] * weights))

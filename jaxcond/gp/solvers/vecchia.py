@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from jaxcond.errors import is_eager, is_traced, report
 from jaxcond.gp.solvers.base import Data, Evidence, Solver, needs_preparing
@@ -34,8 +34,8 @@ class Vecchia(Solver):
     """
 
     neighbors: int = eqx.field(default=30, static=True, converter=operator.index)
-    sets: Int[Array, "n neighbors+1"] | None = None  # the neighbours, or −1, then the point itself
-    probes: Int[Array, "probes d"] | None = None  # recognise the inputs that `sets` is for
+    sets: Any = None  # for each point, its neighbours or −1, and then the point itself
+    probes: Any = None  # recognise the inputs that `sets` is for
 
     takes_padding: ClassVar[bool] = False
 
@@ -45,7 +45,11 @@ class Vecchia(Solver):
 
     def prepared(self, kernel: Kernel, X: Any, y: Any) -> Solver:
         eager = is_eager(kernel, X, y)
-        if self.sets is not None and len(self.sets) == len(X) and not (eager and self._is_stale(np.asarray(X))):
+        if (
+            self.sets is not None
+            and len(self.sets) == len(X)
+            and not (eager and self._is_stale(np.asarray(X)))
+        ):
             return self
         return self.renewed(kernel, X, y)
 
@@ -77,7 +81,11 @@ class Vecchia(Solver):
     def condition(self, kernel: Kernel, data: Data) -> tuple[Local, Array, Array]:
         _, gram, unresolved = self.evidence(kernel, data)
         scale = lax.stop_gradient(metric(kernel, data.X))
-        return Local(gram, jnp.ones_like(gram[0, 0]), data, scale, self.neighbors), unresolved, jnp.array(False)
+        return (
+            Local(gram, jnp.ones_like(gram[0, 0]), data, scale, self.neighbors),
+            unresolved,
+            jnp.array(False),
+        )
 
 
 def _probes(X: Any) -> Any:
@@ -102,7 +110,9 @@ def _sum_terms(shards: Shards, kernel: Kernel, rows: tuple[Data, Array]) -> tupl
         local = gather(table, places, valid & real[:, None])
         matrix = jax.vmap(Data.covariance, (0, None))(local, kernel)
         residuals = local.columns[:, :-1].mT
-        results = eliminate(matrix[:, None], ["shift", "schur"], residuals, blocks=blocks, trust="trust")
+        results = eliminate(
+            matrix[:, None], ["shift", "schur"], residuals, blocks=blocks, trust="trust"
+        )
         variance = results["schur"][:, 0, 0, 0]
         surprise = local.columns[:, -1] - results["shift"][..., 0]
         lost = ~(variance > resolution(count, matrix.dtype) * matrix[:, -1, -1])
