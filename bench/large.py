@@ -208,9 +208,8 @@ def million(settings):
                 call.run()
                 seconds.append(call.run()[1])
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-            times = "prepare {:.2f} s, gradient {:.2f} s, posterior and n/10 predictions {:.2f} s".format(
-                *seconds
-            )
+            stages = "prepare", "gradient", "posterior and n/10 predictions"
+            times = ", ".join(map("{} {:.2f} s".format, stages, seconds))
             print(
                 f"{type(solver).__name__}, n={rows:,}: {times}; peak so far {peak:.1f} GiB",
                 flush=True,

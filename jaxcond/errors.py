@@ -14,6 +14,8 @@ import numpy as np
 from jax.experimental import checkify
 from jaxtyping import Array, Bool
 
+from jaxcond.branching import largest
+
 _reports: contextvars.ContextVar[list[tuple[str, Array]]] = contextvars.ContextVar("reports")
 _first_attempt = contextvars.ContextVar("first_attempt", default=False)
 _DOUBT = "A matrix needs the careful path."
@@ -128,7 +130,9 @@ def _verdict(reports: list[tuple[str, Array]], checkable: bool) -> _Verdict:
         failure = jnp.max(bad * countdown)
         failures += failure * (np.arange(len(reports)) == number)
         if checkable:  # even an idle check puts a call on JAX's slow path of dispatch
-            checkify.debug_check(failure == 0, message)
+            # checkify cannot map a check over an explicit mesh axis.
+            explicit = jax.sharding.get_abstract_mesh().explicit_axes
+            checkify.debug_check((largest(failure) if explicit else failure) == 0, message)
     return _Verdict(failures, tuple((message, bad.shape) for message, bad in reports))
 
 

@@ -45,7 +45,7 @@ class GaussianDistribution(Distribution):
         self, gaussian: Gaussian, observed: Any = None, *, validate_args: Any = None
     ) -> None:
         self.observed: Any = None if observed is None else as_mask(observed, "observed")
-        shape = np.broadcast_shapes(gaussian.mean.shape, np.shape(self.observed))
+        shape = np.broadcast_shapes(gaussian.mean.shape, getattr(self.observed, "shape", ()))
         self.gaussian = gaussian
         super().__init__(shape[:-1], shape[-1:], validate_args=validate_args)
 

@@ -24,7 +24,7 @@ class Parameter(NamedTuple):
     owner: Any  # the module that has the field
 
 
-def positive(default: Any = dataclasses.MISSING, units: Units = None) -> Any:
+def positive(default: Any = 1.0, units: Units = None) -> Any:
     """Declare a field that `fit` keeps positive.
 
     Args:

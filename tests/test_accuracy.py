@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from bench import accuracy
+from tests.reference import slow
 
 
-@pytest.mark.parametrize("path", accuracy.PATHS)
+@pytest.mark.parametrize("path", [slow(p) if "few" in p else p for p in accuracy.PATHS])
 def test_error_is_near_lapack_s(path, dtype):
     for condition in accuracy.CONDITIONS[dtype]:
         ours, lapack = accuracy.errors(path, condition, dtype)

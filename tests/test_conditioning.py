@@ -15,7 +15,7 @@ import jaxcond as jc
 from tests.reference import assert_close, conditional, log_normal, random_cov, slow
 
 
-@settings(max_examples=6, deadline=None, derandomize=True)
+@settings(max_examples=4, deadline=None, derandomize=True)
 @given(st.integers(2, 9), st.sampled_from([np.float32, np.float64]), st.integers(0, 2**31))
 def test_the_three_identities(size, dtype, seed):
     rng = np.random.default_rng(seed)

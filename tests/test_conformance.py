@@ -132,6 +132,8 @@ def cases():
     variants = list(itertools.product(["float64", "float32"], TRANSFORMS))
     for number, pair in enumerate(itertools.product(STRUCTURES, FUNCTIONS)):
         quick = variants[(number + 5 * (number // len(FUNCTIONS))) % len(variants)]
+        if quick[1] == "hessian" and pair[0] != "dense":  # these take longest to compile
+            quick = quick[0], "jit"
         for variant in variants:
             yield (*pair, *variant) if variant == quick else slow(*pair, *variant)
 

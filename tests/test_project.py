@@ -21,7 +21,8 @@ PAGES = [
     if "```python" in page.read_text()
 ]
 LAYERS = [
-    {"errors", "extras"},
+    {"branching", "extras"},
+    {"errors"},
     {"inputs", "padding", "precision"},
     {"parameters", "linalg"},
     {"covariance"},
@@ -105,7 +106,8 @@ def test_a_wheel_or_a_git_url_installs(source, tmp_path):
         ROOT if source == "wheel" else f"git+{ROOT.as_uri()}",
     )
     run("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("*.whl"))
-    code = "import jaxcond as jc; print(jc.__file__, jc.condition(jc.Gaussian(0, [[2, 1], [1, 2]]), [0], [4]).mean)"
+    code = "import jaxcond as jc; g = jc.Gaussian(0, [[2, 1], [1, 2]])\n"
+    code += "print(jc.__file__, jc.condition(g, [0], [4]).mean)"
     file, mean = run("-c", code, cwd=tmp_path, path=tmp_path / "site").split()
     assert pathlib.Path(file).with_name("py.typed").is_relative_to(tmp_path)
     assert pathlib.Path(file).with_name("py.typed").exists()

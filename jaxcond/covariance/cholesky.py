@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jaxcond.branching import largest, select_members
 from jaxcond.covariance.base import Evidence, as_square
 from jaxcond.covariance.dense import Square, as_evidence
 from jaxcond.errors import poison, report
-from jaxcond.linalg.batching import largest, select_members
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.lapack import substitute
 from jaxcond.linalg.masked import DENSITY

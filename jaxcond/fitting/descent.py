@@ -11,7 +11,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxcond.linalg.batching import select_members
+from jaxcond.branching import select_members
 
 Vector = Any  # of shape (p,): a NumPy array on the host, or a JAX one
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
+from jaxcond.branching import select_members
 from jaxcond.fitting.descent import State, Vector
-from jaxcond.linalg.batching import select_members
 from jaxcond.linalg.products import matvec
 from jaxcond.linalg.tolerances import epsilon
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jaxcond.branching import largest
 from jaxcond.covariance import Cholesky, Dense, LowRank
 from jaxcond.covariance.base import Structure, inspected, report_fault
 from jaxcond.covariance.dense import reported
@@ -20,7 +21,6 @@ from jaxcond.gaussian.distribution import (
 )
 from jaxcond.inputs import as_floats, as_parameter, promote
 from jaxcond.linalg.attach import with_value
-from jaxcond.linalg.batching import largest
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.products import aligned, diagonal, diagonal_matrix, matmul, matvec, symmetrize
 from jaxcond.linalg.tolerances import rank_tolerance

@@ -164,5 +164,5 @@ def report_unresolved(unresolved: Bool[Array, ""], dtype: Any) -> Bool[Array, ""
         f"The noise is too small for {jax.dtypes.canonicalize_dtype(dtype).name} to resolve: the "
         "covariance of the data is singular to rounding, or the kernel is not positive definite. "
         + (PRECISION_REMEDY if dtype == jnp.float32 else "")
-        + " Raise the noise, or drop repeated inputs. With `Exact`, `posterior` takes a noise of 0.",
+        + " Raise the noise, or drop repeated inputs. An `Exact` posterior takes a noise of 0.",
     )

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from jaxcond.branching import largest
 from jaxcond.errors import poison
-from jaxcond.linalg.batching import Broadcasting, largest, with_batch_rank, with_core
+from jaxcond.linalg.batching import Broadcasting, with_batch_rank, with_core
 from jaxcond.linalg.elimination import eliminate, zero_tangent
 from jaxcond.linalg.factoring import Results, Trust
 from jaxcond.linalg.indices import Indices

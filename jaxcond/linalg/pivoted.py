@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcond.linalg.batching import largest
+from jaxcond.branching import largest
 from jaxcond.linalg.lapack import Lapack, solve_lower
 from jaxcond.linalg.products import diagonal, einsum, matmul
 from jaxcond.linalg.tolerances import negative_tolerance, rank_tolerance

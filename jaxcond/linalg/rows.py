@@ -12,7 +12,7 @@ from jax.custom_batching import custom_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Bool
 
-from jaxcond.linalg.batching import select_members
+from jaxcond.branching import select_members
 from jaxcond.linalg.sharding import map_shards
 from jaxcond.linalg.tuning import tuning
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcond.linalg.batching import largest
+from jaxcond.branching import largest
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.factoring import Results
 from jaxcond.linalg.products import diagonal, gram_of, matmul, pad_with_identity

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcond.linalg.batching import largest
+from jaxcond.branching import largest
 from jaxcond.linalg.lapack import solve_lower
 from jaxcond.linalg.products import diagonal, einsum, matmul
 from jaxcond.linalg.tolerances import epsilon

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int8
 
+from jaxcond.branching import where_needed
 from jaxcond.linalg.attach import with_value
-from jaxcond.linalg.batching import where_needed
 from jaxcond.linalg.pivoted import pivoted_root
 from jaxcond.linalg.products import diagonal, matmul, symmetrize
 from jaxcond.linalg.tolerances import MAX_ASYMMETRY, negative_tolerance

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxcond.branching import largest
 from jaxcond.linalg.attach import attach
-from jaxcond.linalg.batching import largest
 from jaxcond.linalg.lapack import solve_lower
 from jaxcond.linalg.pivoted import pivoted_root
 from jaxcond.linalg.products import diagonal, matmul, pad_with_identity, symmetrize

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxcond.linalg.batching import largest, with_batch_rank
+from jaxcond.branching import largest
+from jaxcond.linalg.batching import with_batch_rank
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.pivoted import range_slack
 from jaxcond.linalg.products import diagonal, diagonal_matrix, einsum, matmul, matvec

@@ -123,7 +123,11 @@ def run(kernel: Kernel, start: Segment, series: Series, tilts: Any = None) -> tu
     """Advance each segment through its points. Also return the mean and deviation after each."""
     lanes, count = start.share, series.columns.shape[1]
     if math.prod(start.mean.shape[:2]) <= MAX_SEPARATE_ENTRIES:
-        start = Segment(split(start.mean), *(halved(split(x)) for x in start[1:3]), *start[3:])
+        start = start._replace(
+            mean=split(start.mean),
+            deviation=halved(split(start.deviation)),
+            gram=halved(split(start.gram)),
+        )
 
     def step(segment: Segment, inputs: Any) -> tuple[Segment, Any]:
         segment = advance(kernel, segment, *inputs)

@@ -11,10 +11,10 @@ from jax import lax
 from jaxtyping import Array, Float
 from scipy.spatial import KDTree
 
+from jaxcond.branching import largest
 from jaxcond.errors import is_traced
 from jaxcond.gp.solvers.base import Data, Predictor
 from jaxcond.kernels.base import Kernel, Points
-from jaxcond.linalg.batching import largest
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.products import einsum
 from jaxcond.linalg.rows import scan_rows

@@ -8,12 +8,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxcond.branching import largest
 from jaxcond.gp.solvers import kalman
 from jaxcond.gp.solvers.base import Data, Evidence, Invertible, Solver
 from jaxcond.gp.solvers.kalman import Segment, Series, read
 from jaxcond.kernels.base import Combination, Constant, Kernel, Points
 from jaxcond.kernels.markov import markov, state_size
-from jaxcond.linalg.batching import largest
 from jaxcond.linalg.entries import product, transposed
 from jaxcond.linalg.rows import scan_rows
 from jaxcond.linalg.tolerances import epsilon, resolution
