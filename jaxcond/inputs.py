@@ -1,5 +1,6 @@
 """Turn data as users hold it into arrays, without losing precision."""
 
+import datetime
 from typing import Any
 
 import jax
@@ -105,6 +106,10 @@ def _host_array(data: Any, name: str) -> np.ndarray:
         if np.ma.isMaskedArray(data):
             return np.ma.filled(data.astype(np.result_type(data, np.float32)), np.nan)
         array = np.asarray(data)
+        if array.dtype == object and array.size and isinstance(array.flat[0], datetime.date):
+            array = np.vectorize(_as_utc, ["datetime64[us]"])(array)
+        if array.dtype.kind in "Mm":
+            return _host_array(array, name)
         if array.dtype.kind not in "OUS":
             return array
         if hasattr(data, "isna"):
@@ -112,3 +117,9 @@ def _host_array(data: Any, name: str) -> np.ndarray:
         return array.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"`{name}` must be a rectangular array of numbers: {error}") from error
+
+
+def _as_utc(moment: Any) -> np.datetime64:
+    if getattr(moment, "tzinfo", None):
+        moment = moment.astimezone(datetime.UTC).replace(tzinfo=None)
+    return np.datetime64(moment, "us")

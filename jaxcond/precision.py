@@ -20,8 +20,10 @@ def in_precision(function: Callable[..., Any], *args: Any, like: Any, keep: bool
         keep: Return float64 results as NumPy arrays, which JAX will not truncate. Otherwise they
             take JAX's default dtype.
     """
+    if jax.enable_x64.value or jax.default_backend() == "tpu":
+        return function(*args)
     wide = any(getattr(leaf, "dtype", None) == np.float64 for leaf in jax.tree.leaves(like))
-    if jax.enable_x64.value or not wide or jax.default_backend() == "tpu" or not is_eager(args):
+    if not (wide and is_eager(args)):
         return function(*args)
     with jax.enable_x64(True):
         results = jax.tree.map(_to_host, function(*args))

@@ -73,6 +73,19 @@ def test_finite_differences_agree_to_second_order(rng):
     check_grads(function, (rng.normal(size=3), random_cov(rng, 3), np.ones(1)), order=2)
 
 
+def test_second_derivatives_survive_a_scan():
+    """Exact observations have each covariance repaired, which must keep its derivatives."""
+
+    def last_variance(correlation):
+        def step(cov, _):
+            g = jc.observe(jc.Gaussian(0, cov), [1, 0], [0])
+            return g.cov + jnp.array([[1, correlation], [correlation, 1]]), g.variance[1]
+
+        return jax.lax.scan(step, jnp.eye(2), length=3)[1][-1]
+
+    assert_close(jax.jit(jax.hessian(last_variance))(0.5), -4.0)  # of 1 + 2 (1 − correlation²)
+
+
 def test_a_shared_covariance_is_factored_once_and_stays_shared(rng):
     g, values = jc.Gaussian(0, random_cov(rng, 5)), rng.normal(size=(1000, 2))
     result = jc.condition(g, [4, 1], values)

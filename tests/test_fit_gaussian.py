@@ -42,6 +42,14 @@ def test_a_constant_column_and_a_total_are_usable(rng):
     assert_close(jc.impute(fit.model, table).mean, complete, tolerance=1e-4)
 
 
+def test_a_column_of_timestamps_keeps_its_digits(rng):
+    seconds = rng.uniform(0, 10, 60)
+    table = np.column_stack([1.7e9 + seconds, seconds + 0.01 * rng.normal(size=60)])
+    table[:5, 1] = np.nan
+    filled = jc.impute(jc.fit_gaussian(table).model, table)
+    np.testing.assert_allclose(filled.mean[:5, 1], seconds[:5], atol=0.02)
+
+
 def test_a_factor_model_matches_scikit_learn(rng):
     table = (
         rng.normal(size=(60, 2)) @ rng.normal(size=(2, 80)) + rng.normal(size=(60, 80))

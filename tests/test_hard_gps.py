@@ -123,6 +123,14 @@ def test_data_frames_are_matched_by_name_and_posteriors_pickle(rng, x64_off):
     assert_close(jc.predict(post, table).mean, mean, np.float32)
 
 
+def test_dates_and_jax_arrays_join_host_data(x64_off):
+    days = pd.date_range("2020-01-01", periods=20, tz="Europe/Paris")
+    post = jc.posterior(jc.GP(kernels.RBF(1e5), 0), days, Y)
+    assert_close(jc.predict(post, [days[3], days[5].tz_convert("UTC")]).mean, Y[[3, 5]], np.float32)
+    post = jc.update(jc.posterior(jc.GP(kernels.RBF(0.2), 0), X, Y), jnp.array([7]), jnp.ones(1))
+    assert_close(jc.predict(post, [7]).mean, np.ones(1), np.float32)
+
+
 def test_many_predictions_take_bounded_memory():
     post = jc.posterior(jc.GP(kernels.RBF(), 0.1), np.linspace(0, 5, 500), np.zeros(500))
     variance = jax.jit(lambda post, x: jc.predict(post, x).variance)

@@ -12,6 +12,7 @@ from jaxcond.gaussian.distribution import (
     Gaussian,
     Marginals,
     as_vectors,
+    on_data,
     parts,
     report_contradiction,
     report_mean,
@@ -35,7 +36,7 @@ def condition(gaussian: Gaussian, observed: Any, values: Any) -> Gaussian:
     mean, structure = parts(gaussian)
     selection = select(observed, mean.shape[-1])
     values = as_vectors(values, "values", mean, len(selection.chosen))
-    return _condition(mean, structure, selection, values)
+    return on_data(_condition, mean, structure, selection, values)
 
 
 def marginal(gaussian: Gaussian, indices: Any) -> Gaussian:
@@ -55,13 +56,13 @@ def impute(gaussian: Gaussian, x: Any) -> Gaussian:
         variance 0. Its `mean`, `variance` and samples never build a covariance for each row.
     """
     mean, structure = parts(gaussian)
-    return _impute(mean, structure, as_vectors(x, "x", mean))
+    return on_data(_impute, mean, structure, as_vectors(x, "x", mean))
 
 
 def leave_one_out(gaussian: Gaussian, x: Any) -> Marginals:
     """Return each coordinate's mean and variance given the others in `x`, of shape (..., D)."""
     mean, structure = parts(gaussian)
-    return _leave_one_out(mean, structure, as_vectors(x, "x", mean))
+    return on_data(_leave_one_out, mean, structure, as_vectors(x, "x", mean))
 
 
 @checked

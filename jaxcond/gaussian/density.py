@@ -16,6 +16,7 @@ from jaxcond.gaussian.distribution import (
     as_vectors,
     broadcast_batch,
     lower_root,
+    on_data,
     parts,
     report_mean,
 )
@@ -44,7 +45,7 @@ def log_density(gaussian: Gaussian, x: Any, observed: Any = None) -> Float[Array
     if observed is not None:
         observed = as_mask(observed, "observed")
         broadcast_batch(observed, "observed", np.broadcast_shapes(x.shape, mean.shape))
-    return _log_density(mean, structure, x, observed)
+    return on_data(_log_density, mean, structure, x, observed)
 
 
 def sample(key: PRNGKeyArray, gaussian: Gaussian, shape: Any = ()) -> Float[Array, "*shape d"]:

@@ -1,5 +1,6 @@
 """The Gaussian itself, and the checks on its arguments that every function shares."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -13,6 +14,7 @@ from jaxcond.covariance.base import Structure, all_finite
 from jaxcond.covariance.dense import Square, invert
 from jaxcond.errors import checked, report
 from jaxcond.inputs import as_floats
+from jaxcond.precision import in_precision
 
 
 class Gaussian(eqx.Module):
@@ -83,6 +85,16 @@ def parts(gaussian: Gaussian) -> tuple[Array, Structure]:
     if not isinstance(gaussian, Gaussian):
         raise TypeError(f"Expected a `Gaussian(mean, cov)`, but got {type(gaussian).__name__}.")
     return gaussian.mean, gaussian.structure.settled()
+
+
+def on_data(function: Callable[..., Any], mean: Array, structure: Structure, *data: Any) -> Any:
+    """Call `function`, which returns JAX's default dtype.
+
+    A float64 model on the host, such as `fit_gaussian` returns, is applied in float64. Rounding it
+    first would lose the digits of a column with a large offset.
+    """
+    like = data if _dtype(structure) == np.float64 else None
+    return in_precision(function, mean, structure, *data, like=like, keep=False)
 
 
 def as_vectors(values: Any, name: str, mean: Array, size: int | None = None) -> Array:

@@ -104,9 +104,12 @@ def _concatenated(post: Posterior, more: Rows) -> Rows:
             )
         rows = as_rows(rows.X, rows.y, post.gp.noise)
     library: Any = jnp if is_traced(rows, more) else np
-    return jax.tree.map(
-        lambda old, new: library.concatenate([old, new.astype(old.dtype)]), rows, more
-    )
+
+    def join(old: Any, new: Any) -> Any:
+        old = library.asarray(old)
+        return library.concatenate([old, library.asarray(new, old.dtype)])
+
+    return jax.tree.map(join, rows, more)
 
 
 def _poisoned(predictor: Any, bad: Array) -> Any:

@@ -19,7 +19,7 @@ from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.indices import Indices
 from jaxcond.linalg.products import gram_of
 from jaxcond.linalg.rows import sum_rows
-from jaxcond.linalg.sharding import Shards, sum_shards
+from jaxcond.linalg.sharding import Shards, map_shards, sum_shards
 from jaxcond.linalg.tolerances import resolution
 from jaxcond.linalg.tuning import block_rows
 
@@ -68,7 +68,9 @@ class Vecchia(Solver):
         return probes.shape != jnp.shape(self.probes) or (abs(probes - self.probes) > 2).any()
 
     def report_data(self, data: Data) -> Array:
-        left_out = jnp.any(data.present & (jnp.asarray(self.sets)[:, -1] < 0))
+        left_out = map_shards(
+            lambda _, rows: rows[0] & (rows[1][:, -1] < 0), None, (data.present, self.sets)
+        ).any()
         return report(
             left_out | self._is_stale(data.X),
             "`Vecchia` was prepared for other data. Call `gp = jaxcond.prepare(gp, X)` again.",
