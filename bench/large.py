@@ -107,8 +107,6 @@ def satellite_models(settings):
         return
     *_, run, describe = data
     models = {
-        "Matern12": kernels.Matern12([1, 1]),
-        "Matern12 + Matern12": kernels.Matern12([1, 1]) + kernels.Matern12([1, 1]),
         "Matern32 + Matern12": kernels.Matern32([1, 1]) + kernels.Matern12([1, 1]),
     }
     for name, kernel in models.items():
@@ -160,7 +158,7 @@ def inducing_fit(settings):
     import torch
 
     (rows, count, steps), (X, y, X_test, y_test) = (
-        settings.pick(cpu=(None, 512, 100), small=(500, 16, 5)),
+        settings.pick(cpu=(None, 512, 50), small=(500, 16, 5)),
         data,
     )
     X, y = X[:rows], y[:rows]

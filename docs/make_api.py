@@ -6,7 +6,7 @@ import pathlib
 import re
 import textwrap
 
-MODULES = ["", ".kernels", ".gp.solvers", ".sklearn", ".numpyro", ".plot"]
+MODULES = ["", ".kernels", ".solvers", ".sklearn", ".numpyro", ".plot"]
 ENTRY = re.compile(r"^    (\w+): ", re.MULTILINE)
 
 
@@ -32,7 +32,7 @@ def reference():
             k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
         ]
         names = getattr(module, "__all__", [name for name in own if not name.startswith("_")])
-        parts.append(f"## {module.__name__.replace('.gp', '')}\n")
+        parts.append(f"## {module.__name__}\n")
         parts += [
             describe(name, getattr(module, name))
             for name in names

@@ -1,6 +1,6 @@
 """Fast, trustworthy conditioning of multivariate Gaussians in JAX."""
 
-from jaxcond import kernels
+from jaxcond import kernels, solvers
 from jaxcond.covariance import Cholesky, LowRank, Precision
 from jaxcond.fitting.gaussian import fit_gaussian
 from jaxcond.fitting.process import fit
@@ -10,7 +10,6 @@ from jaxcond.gaussian.conditioning import condition, impute, leave_one_out, marg
 from jaxcond.gaussian.density import entropy, kl_divergence, log_density, mutual_information, sample
 from jaxcond.gaussian.distribution import Gaussian, Marginals
 from jaxcond.gaussian.linear import affine, observe
-from jaxcond.gp import solvers
 from jaxcond.gp.likelihood import log_marginal_likelihood
 from jaxcond.gp.means import PerOutput, Trend
 from jaxcond.gp.model import GP, prepare

@@ -206,5 +206,15 @@ def test_best_known_fit_of_concrete(read_data):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["longley", "stackloss", "engel", "ccard", "copper", "scotland", "sunspots", "statecrime"])
+def test_the_default_search_matches_many_starts(name):
+    table = getattr(sm.datasets, name).load_pandas().data
+    inputs, targets = table.iloc[:, :-1], table.iloc[:, -1]
+    gp = jc.GP(kernels.Matern52(np.ones(inputs.shape[1])))
+    default, reference = (jc.fit(gp, inputs, targets, starts=n).log_likelihood for n in (None, 100))
+    assert default > reference - 0.5
+
+
 def test_mauna_loa(read_data):
     assert jc.fit(*mauna_loa(read_data), fixed=("period", "mean"), starts=1).log_likelihood > -108.5

@@ -29,7 +29,7 @@ LAYERS = [
     {"gaussian"},
     {"kernels"},
     {"gp"},
-    {"fitting"},
+    {"fitting", "solvers"},
     {"sklearn", "numpyro", "plot", "__init__"},
 ]
 

@@ -22,7 +22,7 @@ SEARCH_STEPS = 150
 # Enough to rank optima, and to tell whether two runs ended at the same one.
 SEARCH_TOLERANCE = 2e-3
 SAME_OPTIMUM = 0.05
-# The search ends early if this many starts all reach one optimum.
+# The search ends early if this many starts, and half of those asked for, all reach one optimum.
 UNANIMOUS = 6
 MAX_PRECONDITIONED = 64
 
@@ -51,7 +51,7 @@ def search(whole: Loss, starts: int, bar: Any) -> list[Optimum]:
     for group in np.split(points.astype(start.dtype), starts - 1):
         point = _best_profiled(function, group, scaling, size)
         runs.append(minimize(function, method, point, SEARCH_STEPS, bar))
-        if len(runs) >= UNANIMOUS and np.ptp([run.value for run in runs]) < SAME_OPTIMUM:
+        if len(runs) >= max(UNANIMOUS, starts // 2) and np.ptp([run.value for run in runs]) < SAME_OPTIMUM:
             break
     distinct: list[Run] = []
     for run in sorted([given, *runs], key=lambda run: float(run.value)):

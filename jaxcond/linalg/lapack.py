@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxcond.linalg.indices import Indices, blocks_of
 from jaxcond.linalg.products import diagonal, einsum, matmul, symmetrize
-from jaxcond.linalg.rows import map_rows
+from jaxcond.linalg.rows import balanced, map_rows
 from jaxcond.linalg.tolerances import MAX_ASYMMETRY, epsilon
 from jaxcond.linalg.tuning import block_rows
 
@@ -48,7 +48,7 @@ class Lapack:
     def map(function: Callable[..., Any], matrix: Array, residual: Array) -> Any:
         """Call `function` on chunks in the working layout. Outside it, the batch axis is first."""
         entries = (matrix.size + residual.size) // max(1, len(matrix))
-        return map_rows(function, (matrix, residual), block_rows(entries))
+        return map_rows(function, (matrix, residual), balanced(len(matrix), block_rows(entries)))
 
     diagonal = staticmethod(diagonal)
 

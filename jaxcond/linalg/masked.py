@@ -17,7 +17,7 @@ from jaxcond.linalg.elimination import eliminate, zero_tangent
 from jaxcond.linalg.factoring import Results, Trust
 from jaxcond.linalg.indices import Indices
 from jaxcond.linalg.products import diagonal, matvec, pad_with_identity, symmetrize
-from jaxcond.linalg.rows import map_rows, scan_rows
+from jaxcond.linalg.rows import balanced, map_rows, scan_rows
 from jaxcond.linalg.subsets import Tables, by_subsets, inverts_safely
 from jaxcond.linalg.tuning import block_rows
 from jaxcond.linalg.validity import Fault
@@ -149,7 +149,7 @@ def _eliminate_batch(
 
         def subsets() -> Results:
             on_block = functools.partial(_by_subsets, wanted, chunk_loop, tables)
-            return block_loop(on_block, rows, block_rows(size, 512))
+            return block_loop(on_block, rows, balanced(count, block_rows(size, 512)))
 
         if trust == "hope":
             results = subsets()

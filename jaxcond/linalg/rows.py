@@ -1,6 +1,7 @@
 """Loops over the rows of a batch, a chunk at a time, so that the work stays in the cache."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,11 @@ from jaxcond.linalg.tuning import tuning
 def row_count(rows: Any) -> int:
     """Return the length of the leading axis. Leaves of length one are shared by every row."""
     return jnp.broadcast_shapes(*(leaf.shape[:1] for leaf in jax.tree.leaves(rows)))[0]
+
+
+def balanced(count: int, limit: int) -> int:
+    """Return the chunk of at most `limit` rows that covers `count` rows with the least overlap."""
+    return max(1, math.ceil(count / max(1, math.ceil(count / limit))))
 
 
 def map_rows(function: Callable[..., Any], rows: tuple[Any, ...], chunk: int) -> Any:

@@ -1,4 +1,4 @@
-"""Ways to solve with a kernel matrix. Pass one as `GP(..., solver=)`."""
+"""The solvers, and the choice among the exact ones."""
 
 from typing import Any
 
@@ -7,12 +7,8 @@ import numpy as np
 from jaxcond.errors import is_traced
 from jaxcond.gp.solvers.base import Solver
 from jaxcond.gp.solvers.exact import Exact
-from jaxcond.gp.solvers.inducing import Inducing
 from jaxcond.gp.solvers.state_space import StateSpace, time_column
-from jaxcond.gp.solvers.vecchia import Vecchia
 from jaxcond.kernels.base import Kernel
-
-__all__ = ["Exact", "Inducing", "Solver", "StateSpace", "Vecchia"]
 
 # Below this many points a dense solve takes milliseconds, and it compiles sooner.
 MIN_STATE_SPACE_ROWS = 600
