@@ -101,17 +101,14 @@ def satellite(settings):
     )
 
 
-def satellite_models(settings):
-    """Richer kernels. The one to report is that with the best training score."""
+def satellite_two_scales(settings):
+    """A richer kernel. Its training score, against the plain one's, decides between them."""
     if settings.scale != "cpu" or (data := _satellite()) is None:
         return
     *_, run, describe = data
-    models = {
-        "Matern32 + Matern12": kernels.Matern32([1, 1]) + kernels.Matern12([1, 1]),
-    }
-    for name, kernel in models.items():
-        gp = jc.GP(kernel, mean=jc.Trend(1), solver=solvers.Vecchia(30))
-        print(f"{name}, a lengthscale a column: {describe(run(gp))}", flush=True)
+    kernel = kernels.Matern32([1, 1]) + kernels.Matern12([1, 1])
+    gp = jc.GP(kernel, mean=jc.Trend(1), solver=solvers.Vecchia(30))
+    print(f"Matern32 + Matern12, a lengthscale a column: {describe(run(gp))}", flush=True)
 
 
 def _kin40k():
@@ -222,4 +219,4 @@ def _prediction(gp, X, y):
     return Contender(lambda: jc.predict(jc.posterior(gp, X, y), X[::10] + 0.01).variance)
 
 
-JOBS = [series, satellite, satellite_models, inducing, inducing_fit, million]
+JOBS = [series, satellite, satellite_two_scales, inducing, inducing_fit, million]

@@ -207,7 +207,10 @@ def test_best_known_fit_of_concrete(read_data):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["longley", "stackloss", "engel", "ccard", "copper", "scotland", "sunspots", "statecrime"])
+@pytest.mark.parametrize(
+    "name",
+    ["longley", "stackloss", "engel", "ccard", "copper", "scotland", "sunspots", "statecrime"],
+)
 def test_the_default_search_matches_many_starts(name):
     table = getattr(sm.datasets, name).load_pandas().data
     inputs, targets = table.iloc[:, :-1], table.iloc[:, -1]

@@ -51,7 +51,10 @@ def search(whole: Loss, starts: int, bar: Any) -> list[Optimum]:
     for group in np.split(points.astype(start.dtype), starts - 1):
         point = _best_profiled(function, group, scaling, size)
         runs.append(minimize(function, method, point, SEARCH_STEPS, bar))
-        if len(runs) >= max(UNANIMOUS, starts // 2) and np.ptp([run.value for run in runs]) < SAME_OPTIMUM:
+        if (
+            len(runs) >= max(UNANIMOUS, starts // 2)
+            and np.ptp([run.value for run in runs]) < SAME_OPTIMUM
+        ):
             break
     distinct: list[Run] = []
     for run in sorted([given, *runs], key=lambda run: float(run.value)):

@@ -25,7 +25,7 @@ class Table:
     """
 
     def __init__(self, table: Any, names: Any) -> None:
-        self.chunks = [table] if is_spread(table) else _chunks(np.asarray(table))
+        self.chunks: list[Any] = [table] if is_spread(table) else _chunks(np.asarray(table))
         counts, sums, low, high = np.stack([_summary(chunk) for chunk in self.chunks], 1)
         self.counts, low, high = counts.sum(0), low.min(0), high.max(0)
         for bad, cause in (
@@ -57,13 +57,11 @@ class Table:
         return self.counts @ np.log(np.where(self.scale > 0, self.scale, 1))
 
 
-def _chunks(table: np.ndarray) -> list[Array]:
+def _chunks(table: np.ndarray) -> list[np.ndarray]:
+    """Return views of the table. Only the last chunk is a copy, filled up with empty rows."""
     size = min(padded_size(len(table), 32), block_rows(table.shape[1], at_least=64))
-    parts = (table[start : start + size] for start in range(0, len(table), size))
-    return [
-        jax.device_put(np.pad(x, [(0, size - len(x)), (0, 0)], constant_values=np.nan))
-        for x in parts
-    ]
+    *full, last = (table[start : start + size] for start in range(0, len(table), size))
+    return [*full, np.pad(last, [(0, size - len(last)), (0, 0)], constant_values=np.nan)]
 
 
 @jax.jit
