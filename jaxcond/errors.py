@@ -51,8 +51,9 @@ def report(bad: Bool[Array, "*batch"], message: str) -> Bool[Array, "*batch"]:
 
 def poison(value: Array, bad: Bool[Array, "*batch"], core_ndim: int = 0) -> Array:
     """Turn the bad batch members into NaN. Multiplying makes their gradients NaN too."""
-    factor = jnp.where(bad, jnp.nan, 1).astype(value.dtype)
-    factor = factor.reshape(factor.shape + (1,) * core_ndim)
+    # The extra axis is for `jax.vmap`, which cannot map a scalar `where` over explicit mesh axes.
+    factor = jnp.where(jnp.expand_dims(bad, -1), jnp.nan, 1).astype(value.dtype)
+    factor = factor.reshape(factor.shape[:-1] + (1,) * core_ndim)
     return jnp.multiply(*jnp.broadcast_arrays(value, factor))
 
 
