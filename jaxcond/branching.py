@@ -1,6 +1,5 @@
 """Branch on a whole batch, even under `jax.vmap`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,14 +20,6 @@ def largest(values: Array) -> Array:
 
 
 largest.def_vmap(lambda size, batched, values: (largest(values), False))
-
-
-def where_needed(needed: Array, careful: Callable[[], Any], fast: Any) -> Any:
-    """Replace the batch members of `fast` that are `needed` by those of `careful()`.
-
-    `careful` runs only if some member needs it.
-    """
-    return lax.cond(largest(needed), lambda: select_members(needed, careful(), fast), lambda: fast)
 
 
 def select_members(flags: Array, chosen: Any, others: Any) -> Any:

@@ -15,6 +15,7 @@ from jax.experimental import checkify
 from jaxtyping import Array, Bool
 
 from jaxcond.branching import largest
+from jaxcond.module import Module
 
 _reports: contextvars.ContextVar[list[tuple[str, Array]]] = contextvars.ContextVar("reports")
 _first_attempt = contextvars.ContextVar("first_attempt", default=False)
@@ -23,7 +24,7 @@ _DOUBT = "A matrix needs the careful path."
 _probe = jax.jit(lambda: 0)
 
 
-class _Verdict(eqx.Module):
+class _Verdict(Module):
     """For each check, zero or else its first bad batch member, counted from the end."""
 
     failure: Array

@@ -213,7 +213,7 @@ def test_best_known_fit_of_concrete(read_data):
         "longley",
         "stackloss",
         "engel",
-        pytest.param("ccard", marks=pytest.mark.xfail(reason="12 starts end 1.1 nats short")),
+        "ccard",
         "copper",
         "scotland",
         "sunspots",

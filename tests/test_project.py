@@ -21,7 +21,7 @@ PAGES = [
     if "```python" in page.read_text()
 ]
 LAYERS = [
-    {"branching", "extras"},
+    {"branching", "extras", "module"},
     {"errors"},
     {"inputs", "padding", "precision"},
     {"parameters", "linalg"},

@@ -3,7 +3,6 @@
 import abc
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
@@ -12,6 +11,7 @@ from jaxcond.inputs import as_floats
 from jaxcond.linalg.indices import Indices
 from jaxcond.linalg.products import symmetrize
 from jaxcond.linalg.validity import Fault, inspect
+from jaxcond.module import Module
 
 
 class Evidence(NamedTuple):
@@ -23,7 +23,7 @@ class Evidence(NamedTuple):
     contradictory: Bool[Array, "*batch"]  # the point is outside a singular covariance's support
 
 
-class Covariance(eqx.Module):
+class Covariance(Module):
     """A batch of covariance matrices, whose entries may not have been computed yet."""
 
     @property
@@ -114,8 +114,8 @@ def report_fault(fault: Array, name: str = "covariance") -> Array:
     report(fault == Fault.NOT_FINITE.value, f"The {name} holds NaN or infinity.")
     report(
         fault == Fault.NOT_SYMMETRIC.value,
-        f"The {name} is not symmetric. If this is a Cholesky factor L, pass `Cholesky(L)` or L "
-        f"@ L.T.",
+        f"The {name} is not symmetric. If this is a Cholesky factor L, pass `Cholesky(L)` or "
+        "L @ L.T.",
     )
     report(
         fault == Fault.INDEFINITE.value,

@@ -52,7 +52,8 @@ class Square(Structure):
     def variance(self) -> Array:
         return diagonal(self.as_matrix())
 
-    def _eliminate(self, wanted: Iterable[str], *args: Any, **kwargs: Any) -> Results:
+    def eliminated(self, wanted: Iterable[str], *args: Any, **kwargs: Any) -> Results:
+        """Call `eliminate` on the covariance matrix, and report its faults."""
         return reported(eliminate(self.as_matrix(), wanted, *args, trust=_trust(), **kwargs))
 
     def _masked(self, wanted: Iterable[str], mask: Array, values: Array, centre: Array) -> Results:
@@ -60,13 +61,13 @@ class Square(Structure):
 
     def root(self) -> Array:
         """Return a lower triangle L with LLᵀ the covariance."""
-        return self._eliminate(["root"])["root"]
+        return self.eliminated(["root"])["root"]
 
     def marginal(self, indices: Indices) -> Structure:
         return Dense(inspected(indices.block(self.as_matrix(), indices)))
 
     def evidence(self, residual: Array, centre: Array) -> Evidence:
-        return as_evidence(self._eliminate(DENSITY, residual, centre=centre))
+        return as_evidence(self.eliminated(DENSITY, residual, centre=centre))
 
     def masked_evidence(self, mask: Array, values: Array, centre: Array) -> Evidence:
         return as_evidence(self._masked(DENSITY, mask, values, centre))
@@ -74,7 +75,7 @@ class Square(Structure):
     def split(
         self, observed: Indices, rest: Indices, residual: Array, centre: Array
     ) -> tuple[Array, Structure, Array]:
-        results = self._eliminate(
+        results = self.eliminated(
             ["shift", "schur"], residual, centre=centre, blocks=(observed, rest)
         )
         return results["shift"], Dense(results["schur"]), results["contradictory"]
@@ -96,9 +97,8 @@ class Square(Structure):
         scale = jnp.sqrt(jnp.where(variance > 0, variance, 1))
         correlation = matrix / (scale[..., :, None] * scale[..., None, :])
         residual, centre, unit = aligned(residual, centre, scale)
-        results = reported(
-            eliminate(correlation, ["inverse", "weights"], residual / unit, centre=centre / unit)
-        )
+        wanted = "inverse", "weights"
+        results = Dense(correlation).eliminated(wanted, residual / unit, centre=centre / unit)
         # A coordinate that takes part in an exact constraint follows from the others.
         leverage = jnp.sum(results["inverse"] * correlation, -1)
         singular = (results["rank"] < self.shape[-1])[..., None]

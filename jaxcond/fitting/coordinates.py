@@ -19,12 +19,15 @@ from jaxcond.gp.means import at_points
 from jaxcond.gp.model import GP, Rows
 from jaxcond.inputs import is_float, promote
 from jaxcond.linalg.tolerances import epsilon, resolution
+from jaxcond.module import Module
 from jaxcond.parameters import parameters
 
 # A positive parameter is held within this factor of its typical value, or of its start.
 LOG_RANGE = {"input": np.log(1e7), "variance": np.log(1e14), None: np.log(1e5)}
 # The noise is held this factor above the least that the factorisation resolves.
 NOISE_MARGIN = 10
+# Names that `fixed` takes even where they hold nothing to fit.
+ALWAYS_KNOWN = "noise", "mean", "origin", "points", "solver", "solver.points"
 
 
 def free_paths(gp: GP, fixed: Iterable[str]) -> tuple[str, ...]:
@@ -33,13 +36,13 @@ def free_paths(gp: GP, fixed: Iterable[str]) -> tuple[str, ...]:
     held: set[str] = set()
     for name in fixed:
         matches = {path for path in paths if f".{name}." in f".{path}."}
-        if not matches and name not in ("noise", "mean", "solver", "points", "origin"):
+        if not matches and name not in ALWAYS_KNOWN:
             raise ValueError(f"`fixed` names {name!r}, but the parameters are {', '.join(paths)}.")
         held |= matches
     return tuple(path for path in paths if path not in held)
 
 
-class Space(eqx.Module):
+class Space(Module):
     """Coordinates in which zero is typical of the data. Positive parameters enter as logarithms.
 
     A positive parameter that is given as zero stays zero.
@@ -87,7 +90,7 @@ def coordinates(gp: GP, rows: Rows, free: tuple[str, ...]) -> tuple[Vector, Vect
     return origin, unit, point
 
 
-class Loss(eqx.Module):
+class Loss(Module):
     """The negative objective, plus walls that keep a run where rounding does not rule."""
 
     space: Space
@@ -104,6 +107,10 @@ class Loss(eqx.Module):
             whole = gp if rows.noise is None else eqx.tree_at(lambda gp: gp.noise, gp, rows.noise)
             score = jnp.asarray(self.objective(whole, rows.X, rows.y), point.dtype).reshape(())
         return self.penalty(point) - score
+
+    def resident(self) -> "Loss":
+        """Put the host's arrays on the device once, instead of at every evaluation."""
+        return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), self)
 
     def penalty(self, point: Vector) -> Array:
         reach = jnp.maximum(self.space.reach().astype(point.dtype), abs(self.start))

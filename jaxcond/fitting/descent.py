@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxcond.branching import select_members
+from jaxcond.module import Module
 
 Vector = Any  # of shape (p,): a NumPy array on the host, or a JAX one
 
@@ -39,7 +40,7 @@ class Run(NamedTuple):
     history: Float[Array, " steps"]
 
 
-class Custom(eqx.Module):
+class Custom(Module):
     """Any optax optimiser. It sees the loss for each of `count` observations."""
 
     optimizer: optax.GradientTransformation = eqx.field(static=True)

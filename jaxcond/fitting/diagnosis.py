@@ -15,10 +15,8 @@ def diagnose(loss: Loss, point: np.ndarray, score: float, noise_deficit: float) 
     notes = []
     y = np.asarray(loss.rows.y)
     y = y[~np.isnan(y)]
-    if (
-        y.var() > 0
-        and abs(score + len(y) / 2 * np.log(2 * np.pi * np.e * y.var())) < NEGLIGIBLE_EVIDENCE
-    ):
+    by_noise = -len(y) / 2 * np.log(2 * np.pi * np.e * y.var()) if y.var() > 0 else np.inf
+    if abs(score - by_noise) < NEGLIGIBLE_EVIDENCE:
         notes.append(
             "The fit is pure noise: the kernel explains no more than independent errors do."
         )

@@ -12,6 +12,7 @@ from jaxcond.fitting.table import Table
 from jaxcond.gaussian.density import LOG_2PI
 from jaxcond.gaussian.distribution import Gaussian
 from jaxcond.linalg.masked_sums import MaskedSums, masked_sums
+from jaxcond.linalg.products import gram_of
 from jaxcond.linalg.subsets import inverts_safely
 from jaxcond.linalg.tolerances import epsilon
 
@@ -43,19 +44,15 @@ def fit_dense(table: Table, steps: int, bar: Any) -> Fit:
             trial = images[-1]
             history.append(history[-1])
             continue
-        best, points, images = (
-            trial,
-            [*points[-MEMORY:], trial],
-            [*images[-MEMORY:], _floored(image, floor)],
-        )
+        best, points = trial, [*points[-MEMORY:], trial]
+        images = [*images[-MEMORY:], _floored(image, floor)]
         history.append(score)
         trial = _floored(_extrapolate(np.array(points), np.array(images)), floor)
         # The extrapolated step estimates the distance to the optimum, where a plain one is short.
         converged = max(abs(trial - best).max(), abs(images[-1] - best).max()) < tolerance
     gaussian = Gaussian(best[0].astype(dtype), best[1:].astype(dtype))
-    return Fit(
-        gaussian, history[-1], converged, np.array(history[1:]), _notes(table, best[1:], floor)
-    )
+    notes = _notes(table, best[1:], floor)
+    return Fit(gaussian, history[-1], converged, np.array(history[1:]), notes)
 
 
 def _em_step(table: Table, point: np.ndarray, rows: int) -> tuple[float, np.ndarray]:
@@ -64,13 +61,11 @@ def _em_step(table: Table, point: np.ndarray, rows: int) -> tuple[float, np.ndar
     large = len(cov) > 2 and rows * cov.size >= MIN_SUBSET_ENTRIES
     subsets = large and inverts_safely(np.diag(cov), np.diag(np.linalg.inv(cov)), dtype)
     sums = table.total(STEP_SUMS[bool(subsets)], point.astype(dtype))
-    score = (
-        -(sums.log_determinant + sums.quadratic + LOG_2PI * table.counts[table.scale > 0].sum()) / 2
-    )
+    values = table.counts[table.scale > 0].sum()
+    score = -(sums.log_determinant + sums.quadratic + LOG_2PI * values) / 2
     shift = cov @ sums.weights / rows
-    return score, np.vstack(
-        [mean + shift, cov + cov @ sums.excess @ cov / rows - np.outer(shift, shift)]
-    )
+    change = cov @ sums.excess @ cov / rows - np.outer(shift, shift)
+    return score, np.vstack([mean + shift, cov + change])
 
 
 def _sums(subsets: bool, rows: Array, point: Array) -> MaskedSums:
@@ -100,6 +95,10 @@ def _rows_with(rows: Array, columns: Array, every: Array) -> Array:
     return jnp.sum(seen >= jnp.where(every, columns.sum(), 1))
 
 
+def _pair_counts(rows: Array) -> Array:
+    return gram_of((~jnp.isnan(rows)).astype(rows.dtype))
+
+
 def _notes(table: Table, cov: np.ndarray, floor: float) -> tuple[str, ...]:
     notes, varying = [], table.scale > 0
     values, vectors = np.linalg.eigh(cov)
@@ -108,17 +107,17 @@ def _notes(table: Table, cov: np.ndarray, floor: float) -> tuple[str, ...]:
     if involved.any():
         if table.total(_rows_with, involved, True) <= involved.sum():
             raise ValueError(
-                f"The likelihood has no maximum: too few rows hold the columns "
+                "The likelihood has no maximum: too few rows hold the columns "
                 f"{np.flatnonzero(involved).tolist()} together. {USE_RANK}"
             )
         notes.append(
             f"The columns {np.flatnonzero(involved).tolist()} obey an exact linear relation. Its "
             f"variance is held at {floor:.0e} of theirs, where the likelihood would be unbounded."
         )
-    apart = np.argwhere((table.pair_counts() == 0) & varying & varying[:, None])
+    apart = np.argwhere((table.total(_pair_counts) == 0) & varying & varying[:, None])
     if len(apart):
         notes.append(
             f"No row holds both columns {apart[0].tolist()}, so the data do not determine their "
-            f"covariance."
+            "covariance."
         )
     return tuple(notes)

@@ -30,7 +30,7 @@ def fit_factors(table: Table, rank: int, steps: int, bar: Any) -> Fit:
     factor = _principal_components(table, rank)
     own = np.sqrt(np.maximum(1 - np.sum(factor**2, 1), 0.05))
     start = np.column_stack([np.zeros(size), own, factor]).astype(dtype).ravel()
-    method = LBFGS(1e-10 * table.counts.sum(), np.zeros((0, 0), dtype))
+    method = LBFGS.unscaled(1e-10 * table.counts.sum(), start)
     run = minimize(lambda point: table.total(loss_and_slopes, point), method, start, steps, bar)
     point = run.point.reshape(size, -1)
     spent = np.flatnonzero((point[:, 1] ** 2 < 10 * _floor(dtype)) & (table.scale > 0)).tolist()
@@ -50,20 +50,16 @@ def _gaussian(point: Any) -> Gaussian:
 
 def loss_and_slopes(rows: Array, point: Array) -> Any:
     def loss(point: Array) -> Array:
-        return -log_density(
-            _gaussian(point.reshape(rows.shape[1], -1)), rows, ~jnp.isnan(rows)
-        ).sum()
+        gaussian = _gaussian(point.reshape(rows.shape[1], -1))
+        return -log_density(gaussian, rows, ~jnp.isnan(rows)).sum()
 
     return jax.value_and_grad(loss)(point)
 
 
 def _principal_components(table: Table, rank: int) -> np.ndarray:
     """Return scaled leading eigenvectors of the correlation matrix, without forming it."""
-    basis = (
-        np.random.default_rng(0).normal(size=(len(table.scale), rank + 5)).astype(table.scale.dtype)
-    )
-    weights = table.counts[:, None] ** -0.5
-    image = basis
+    shape, weights = (len(table.scale), rank + 5), table.counts[:, None] ** -0.5
+    image = np.random.default_rng(0).normal(size=shape).astype(table.scale.dtype)
     for _ in range(POWER_STEPS):
         basis = np.linalg.qr(image)[0]
         image = weights * table.total(_times_gram, weights * basis)

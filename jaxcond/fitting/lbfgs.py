@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array
 
@@ -11,12 +11,14 @@ from jaxcond.branching import select_members
 from jaxcond.fitting.descent import State, Vector
 from jaxcond.linalg.products import matvec
 from jaxcond.linalg.tolerances import epsilon
+from jaxcond.module import Module
 
 # The constants of Wolfe's conditions.
 SUFFICIENT_DECREASE, SUFFICIENT_FLATTENING = 1e-4, 0.9
 # A longer step, in any coordinate, can leap from a slope onto a plateau.
 MAX_MOVE = 2.0
 MAX_BACKTRACKS = 10
+MAX_PRECONDITIONED = 64
 # A search that rounding stops has converged if it expected to gain less than this many nats.
 NEGLIGIBLE_GAIN = 0.05
 
@@ -39,7 +41,7 @@ class _Line(NamedTuple):
     curvature: Any
 
 
-class LBFGS(eqx.Module):
+class LBFGS(Module):
     """Every lower point is kept, and the direction changes where the slope has flattened.
 
     Attributes:
@@ -49,6 +51,11 @@ class LBFGS(eqx.Module):
 
     tolerance: Any
     root: Any
+
+    @staticmethod
+    def unscaled(tolerance: float, start: Vector) -> "LBFGS":
+        """Return the method with no guess. The identity shares its compiled code with a guess."""
+        return LBFGS(tolerance, np.eye(min(len(start), MAX_PRECONDITIONED), dtype=start.dtype))
 
     def _scaled(self, vector: Vector) -> Vector:
         return vector.at[: len(self.root)].set(matvec(self.root, vector[: len(self.root)]))

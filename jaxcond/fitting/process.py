@@ -18,7 +18,6 @@ from jaxcond.gp.means import PerOutput
 from jaxcond.gp.model import GP, Rows, as_problem, ready
 from jaxcond.precision import in_precision
 
-STARTS = 12
 STEPS, FIRST_ORDER_STEPS = 500, 2000
 
 
@@ -48,14 +47,14 @@ def fit(
         steps: The most evaluations in a run on all the data: by default 500, or 2,000 with an
             `optimizer`.
         fixed: Field names, such as `"period"`, or dotted paths, such as `"kernel.parts.0"`.
-        starts: How many local runs to search with, by default 12. With 1 there is only the run
-            from the given values, which also works under `jax.jit` and `jax.vmap`.
+        starts: How many local runs to search with. By default from 8 to 48, as the number of
+            optima and the size of the data suggest. With 1 there is only the run from the given
+            values, which also works under `jax.jit` and `jax.vmap`.
         objective: A function `(gp, X, y)` to maximise instead, such as a posterior density.
         progress: Whether to show a progress bar. By default, long runs do.
     """
     steps = (STEPS if optimizer is None else FIRST_ORDER_STEPS) if steps is None else steps
-    starts = STARTS if starts is None else starts
-    if min(steps, starts) < 1:
+    if steps < 1 or (starts is not None and starts < 1):
         raise ValueError(f"`steps` and `starts` must be at least 1, but are {steps} and {starts}.")
     fixed = (fixed,) if isinstance(fixed, str) else tuple(fixed)
     model, rows = as_problem(gp, X, y)
@@ -63,9 +62,8 @@ def fit(
     task = Task(fixed, optimizer, steps, objective)
     if is_eager(gp, rows):
         with progress_bar(progress) as bar:
-            result = in_precision(
-                functools.partial(fit_on_host, task, starts, bar), model, rows, like=rows
-            )
+            on_host = functools.partial(fit_on_host, task, starts, bar)
+            result = in_precision(on_host, model, rows, like=rows)
     elif starts == 1:
         result = traced_fit(task, *ready(model, rows))
     else:

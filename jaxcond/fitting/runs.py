@@ -15,7 +15,7 @@ from jaxcond.fitting.descent import Custom, Run, State, minimize
 from jaxcond.fitting.diagnosis import IDLE, diagnose
 from jaxcond.fitting.lbfgs import LBFGS
 from jaxcond.fitting.result import Fit
-from jaxcond.fitting.search import MAX_PRECONDITIONED, Optimum, search
+from jaxcond.fitting.search import Optimum, search
 from jaxcond.gp.likelihood import checked_likelihood, likelihood
 from jaxcond.gp.model import GP, Rows, ready
 from jaxcond.gp.solvers import Exact
@@ -42,7 +42,7 @@ class Task:
     def loss(self, gp: GP, rows: Rows) -> Loss:
         free = free_paths(gp, self.fixed)
         origin, unit, start = coordinates(gp, rows, free)
-        return Loss(Space(gp, origin, unit, free), rows, start, self.objective)
+        return Loss(Space(gp, origin, unit, free), rows, start, self.objective).resident()
 
     def method(self, loss: Loss, root: Any = None) -> Any:
         count = len(loss.rows.y)
@@ -50,34 +50,33 @@ class Task:
             return Custom(self.optimizer, loss, float(count))
         # Steps on large data are dear, and a hundredth of a nat changes no conclusion.
         tolerance = min(1e-2, 1e-7 * max(1, count / 200) ** 4.3)
-        plain = np.eye(min(len(loss.start), MAX_PRECONDITIONED), dtype=loss.start.dtype)
-        return LBFGS(tolerance, plain if root is None else root)
+        return LBFGS.unscaled(tolerance, loss.start) if root is None else LBFGS(tolerance, root)
 
 
-def fit_on_host(task: Task, starts: int, bar: Any, given: GP, rows: Rows) -> Fit:
-    gp, filled = ready(given, rows)
+def fit_on_host(task: Task, starts: int | None, bar: Any, given: GP, rows: Rows) -> Fit:
     if np.isnan(np.asarray(rows.y)).all():
         raise ValueError("`y` holds no value that is not NaN, so there is nothing to fit.")
+    # Neighbours and inducing points wait for the lengthscales that the search finds.
+    postponed = starts != 1 and given.solver is not None and given.solver.picks_points
+    gp, filled = (
+        (dataclasses.replace(given, solver=Exact()), rows) if postponed else ready(given, rows)
+    )
     loss = task.loss(gp, filled if task.objective is None else rows)
     if np.isinf(rows.y).any() or not (np.isfinite(rows.X).all() and np.isfinite(loss.start).all()):
-        checked_likelihood(gp, filled)  # raises, with the cause
-    optima = search(loss, starts, bar) if starts > 1 and len(loss.start) else []
-    if optima and not gp.solver.takes_padding:
-        # Neighbours and inducing points are chosen again, in the lengthscales just found.
-        kernel = _finish(loss, optima[0].extended(loss))[0].kernel
-        loss = task.loss(
-            dataclasses.replace(gp, solver=given.solver.renewed(kernel, *rows[:2])), rows
-        )
+        checked_likelihood(*ready(given, rows))  # raises, with the cause
+    optima = search(loss, starts, bar) if starts != 1 and len(loss.start) else []
+    if postponed:
+        kernel = _finish(loss, optima[0].point)[0].kernel if optima else gp.kernel
+        gp = dataclasses.replace(gp, solver=given.solver.renewed(kernel, rows.X, rows.y))
+        loss = task.loss(gp, rows)
     best = _polish(task, loss, optima, bar)
     if not np.isfinite(best.value):
         checked_likelihood(gp, filled)
         raise ValueError("The objective or its gradient is not finite at any starting point.")
     model, penalty, noise_deficit = _finish(loss, best.point)
-    score = (
-        np.asarray(penalty) - best.value
-        if task.objective is None
-        else checked_likelihood(model, filled)
-    )
+    score = np.asarray(penalty) - best.value
+    if task.objective is not None:
+        score = checked_likelihood(model, filled)
     notes = diagnose(loss, best.point, float(score), float(noise_deficit))
     return Fit(model, score, bool(best.converged), -best.history, notes)
 
@@ -85,17 +84,15 @@ def fit_on_host(task: Task, starts: int, bar: Any, given: GP, rows: Rows) -> Fit
 def _polish(task: Task, loss: Loss, optima: list[Optimum], bar: Any) -> Run:
     """Return the best run on all the data, from the search's optima and the given values."""
     function, start, runs = functools.partial(evaluate, loss), np.asarray(loss.start), list[Run]()
-    thorough = len(loss.rows.y) <= MAX_THOROUGH_ROWS and all(
-        len(x.point) == len(start) for x in optima
-    )
+    same_coordinates = all(len(optimum.point) == len(start) for optimum in optima)
+    thorough = same_coordinates and len(loss.rows.y) <= MAX_THOROUGH_ROWS
+    # All lengthscales too long to have an effect count as one.
+    ceiling = np.array([IDLE if p.units == "input" else np.inf for p in loss.space.entries()])
 
     def has_joined(state: State) -> bool:
-        point = np.minimum(np.asarray(state.point), IDLE)
-        return any(
-            state.value >= run.value
-            and abs(point - np.minimum(run.point, IDLE)).max() < JOINING_DISTANCE
-            for run in runs
-        )
+        point, value = np.minimum(np.asarray(state.point), ceiling), float(state.value)
+        gaps = (point - np.minimum(run.point, ceiling) for run in runs if run.value <= value)
+        return any(abs(gap).max() < JOINING_DISTANCE for gap in gaps)
 
     def descend(point: np.ndarray, root: Any = None) -> None:
         runs.append(minimize(function, task.method(loss, root), point, task.steps, bar, has_joined))
@@ -114,9 +111,8 @@ def _polish(task: Task, loss: Loss, optima: list[Optimum], bar: Any) -> Run:
 def traced_fit(task: Task, gp: GP, rows: Rows) -> Fit:
     def run(gp: GP, rows: Rows) -> Fit:
         loss = task.loss(gp, rows)
-        best = minimize(
-            functools.partial(evaluate, loss), task.method(loss), loss.start, task.steps
-        )
+        function = functools.partial(evaluate, loss)
+        best = minimize(function, task.method(loss), loss.start, task.steps)
         failed = jnp.isinf(best.value)
         model, penalty, _ = _finish(loss, poison(best.point, failed))
         with collecting():
@@ -129,8 +125,5 @@ def traced_fit(task: Task, gp: GP, rows: Rows) -> Fit:
 
 @jax.jit
 def _finish(loss: Loss, point: Array) -> tuple[GP, Array, Array]:
-    return (
-        promote(loss.space.model(point), point)[0],
-        loss.penalty(point),
-        loss.noise_deficit(point),
-    )
+    model, _ = promote(loss.space.model(point), point)
+    return model, loss.penalty(point), loss.noise_deficit(point)

@@ -68,9 +68,8 @@ def typical_values(gp: GP, rows: Rows, free: set[str]) -> list[tuple[Any, Any]]:
     present = ~jnp.isnan(rows.y)
     outputs = output_roles(gp, rows.X.shape[1])
     column, count = outputs[0] if outputs else (0, 1)
-    groups = present[:, None] & (
-        (rows.X[:, column, None] == jnp.arange(count)[None]) | (not outputs)
-    )
+    member = rows.X[:, column, None] == jnp.arange(count)[None]
+    groups = present[:, None] & (member | (not outputs))
     level = _average(rows.y[:, None], groups)
     unknown = isinstance(gp.mean, Trend) or any(path.startswith("mean") for path in free)
     centre = level[None] if unknown else at_points(gp.mean, rows.X)[:, None]
@@ -106,9 +105,8 @@ def typical_values(gp: GP, rows: Rows, free: set[str]) -> list[tuple[Any, Any]]:
 
 
 def _average(values: Array, weights: Bool[Array, "n #k"]) -> Array:
-    return jnp.where(weights, values, 0).sum(0) / jnp.maximum(weights.sum(0), 1).astype(
-        values.dtype
-    )
+    count = jnp.maximum(weights.sum(0), 1).astype(values.dtype)
+    return jnp.where(weights, values, 0).sum(0) / count
 
 
 def _variance_for(

@@ -1,6 +1,5 @@
 """Search among the likelihood's optima: scan, descend on a subset, and polish the best."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import numpy as np
 
 from jaxcond.fitting.coordinates import Loss, evaluate
 from jaxcond.fitting.descent import Run, minimize
-from jaxcond.fitting.lbfgs import LBFGS
+from jaxcond.fitting.lbfgs import LBFGS, MAX_PRECONDITIONED
 from jaxcond.fitting.starts import candidates, subset
 from jaxcond.gp.model import padded_rows
 from jaxcond.gp.solvers import Exact, StateSpace
@@ -22,9 +21,8 @@ SEARCH_STEPS = 150
 # Enough to rank optima, and to tell whether two runs ended at the same one.
 SEARCH_TOLERANCE = 2e-3
 SAME_OPTIMUM = 0.05
-# The search ends early if this many starts, and half of those asked for, all reach one optimum.
-UNANIMOUS = 6
-MAX_PRECONDITIONED = 64
+# By default the search ends after this many starts at most, or more where they are cheap.
+STARTS, CHEAP_STARTS, MAX_CHEAP_ROWS = 12, 48, 200
 
 
 class Optimum(NamedTuple):
@@ -38,48 +36,49 @@ class Optimum(NamedTuple):
         return np.append(self.point, np.asarray(loss.start)[len(self.point) :])
 
 
-def search(whole: Loss, starts: int, bar: Any) -> list[Optimum]:
+def search(whole: Loss, starts: int | None, bar: Any) -> list[Optimum]:
     """Return the distinct optima of a smaller problem, best first."""
     small = _small_problem(whole)
-    function = functools.partial(evaluate, small)
+    function, start = functools.partial(evaluate, small), np.asarray(small.start)
     size, whole_size = (np.sum(~np.isnan(loss.rows.y)) for loss in (small, whole))
-    start = np.asarray(small.start)
-    method = LBFGS(SEARCH_TOLERANCE, np.eye(min(len(start), MAX_PRECONDITIONED), dtype=start.dtype))
-    given, runs = minimize(function, method, start, SEARCH_STEPS, bar), []
-    points, scaling = candidates(small.space, small.rows, CANDIDATES_PER_START * (starts - 1))
+    method = LBFGS.unscaled(SEARCH_TOLERANCE, start)
+    given, runs = minimize(function, method, start, SEARCH_STEPS, bar), list[Run]()
+    groups = (starts or (CHEAP_STARTS if size <= MAX_CHEAP_ROWS else STARTS)) - 1
+    points, scaling = candidates(small.space, small.rows, CANDIDATES_PER_START * groups)
     # The winner of each group starts a run, which leaves more variety than the overall best would.
-    for group in np.split(points.astype(start.dtype), starts - 1):
+    for group in np.split(points.astype(start.dtype), groups):
         point = _best_profiled(function, group, scaling, size)
         runs.append(minimize(function, method, point, SEARCH_STEPS, bar))
-        if (
-            len(runs) >= max(UNANIMOUS, starts // 2)
-            and np.ptp([run.value for run in runs]) < SAME_OPTIMUM
-        ):
+        if starts is None and _seems_complete(runs):
             break
-    distinct: list[Run] = []
-    for run in sorted([given, *runs], key=lambda run: float(run.value)):
-        if np.isfinite(run.value) and all(
-            abs(run.value - x.value) > SAME_OPTIMUM for x in distinct
-        ):
-            distinct.append(run)
     return [
         Optimum(run.point, functools.partial(_inverse_root, function, run.point, whole_size / size))
-        for run in distinct
+        for run in _distinct([given, *runs])
     ]
 
 
+def _seems_complete(runs: list[Run]) -> bool:
+    """With w optima in n runs, about w (n − 1)/(n − w − 2) exist: is that within ½ of w?"""
+    found = max(1, len(_distinct(runs)))
+    return len(runs) >= 2 * found**2 + 3 * found + 2
+
+
+def _distinct(runs: list[Run]) -> list[Run]:
+    """Return the best run to each optimum, best first."""
+    found: list[Run] = []
+    for run in sorted(runs, key=lambda run: float(run.value)):
+        if np.isfinite(run.value) and (not found or run.value > found[-1].value + SAME_OPTIMUM):
+            found.append(run)
+    return found
+
+
 def _small_problem(loss: Loss) -> Loss:
-    """Return an exact likelihood that is cheap enough to search."""
-    gp, rows = loss.space.gp, loss.rows
-    limit = MAX_SEARCH_ROWS.get(type(gp.solver), MAX_SEARCH_ROWS[Exact])
-    large = np.sum(~np.isnan(rows.y)) > limit
-    if type(gp.solver) not in MAX_SEARCH_ROWS:
-        gp = dataclasses.replace(gp, solver=Exact())
-    elif not large and loss.objective is None:
-        return loss
-    space = dataclasses.replace(loss.space, gp=gp)
-    rows = subset(rows, int(SUBSET_SHARE * limit)) if large or len(rows.y) > limit else rows
-    return Loss(space, padded_rows(rows), np.asarray(loss.start)[: len(space.entries())])
+    """Return a likelihood that is cheap enough to search. The solver is an exact one."""
+    rows, limit = loss.rows, MAX_SEARCH_ROWS[type(loss.space.gp.solver)]
+    if len(rows.y) > limit:
+        present = np.sum(~np.isnan(rows.y))
+        rows = subset(rows, limit if present <= limit else int(SUBSET_SHARE * limit))
+    return Loss(loss.space, padded_rows(rows), loss.start).resident()
 
 
 def _best_profiled(

@@ -7,9 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from jaxcond.linalg.products import gram_of
 from jaxcond.linalg.sharding import Shards, sum_shards
 from jaxcond.linalg.tuning import block_rows
 from jaxcond.padding import is_spread, padded_size
@@ -28,15 +27,11 @@ class Table:
         self.chunks: list[Any] = [table] if is_spread(table) else _chunks(np.asarray(table))
         counts, sums, low, high = np.stack([_summary(chunk) for chunk in self.chunks], 1)
         self.counts, low, high = counts.sum(0), low.min(0), high.max(0)
-        for bad, cause in (
-            (self.counts == 0, "has no values"),
-            (np.isinf(high - low), "holds infinity"),
-        ):
+        faults = {"has no values": self.counts == 0, "holds infinity": np.isinf(high - low)}
+        for cause, bad in faults.items():
             if bad.any():
-                column = int(bad.argmax())
-                raise ValueError(
-                    f"Column {names[column] if names else column!r} {cause}. Drop it or mend it."
-                )
+                column = (names or range(len(bad)))[bad.argmax()]
+                raise ValueError(f"Column {column!r} {cause}. Drop it or mend it.")
         self.centre = np.where(high > low, sums.sum(0) / self.counts, low)
         self.scale = high - low  # a first scale, in which squares cannot overflow
         self.scale = self.scale * np.sqrt(self.total(_squares) / self.counts)
@@ -44,24 +39,20 @@ class Table:
     def total(self, function: Callable[..., Any], *args: Any) -> Any:
         """Add up `function(standardised rows, *args)` over the chunks."""
         parts = (_apply(function, chunk, self.centre, self.scale, *args) for chunk in self.chunks)
-        return functools.reduce(
-            lambda *pair: jax.tree.map(np.add, *pair), map(jax.device_get, parts)
-        )
-
-    def pair_counts(self) -> Float[np.ndarray, "d d"]:
-        """Return how many rows hold each pair of columns that vary."""
-        return self.total(_pairs)
+        add = functools.partial(jax.tree.map, np.add)
+        return functools.reduce(add, map(jax.device_get, parts))
 
     def log_jacobian(self) -> float:
         """Return what standardising adds to the log-likelihood."""
         return self.counts @ np.log(np.where(self.scale > 0, self.scale, 1))
 
 
-def _chunks(table: np.ndarray) -> list[np.ndarray]:
-    """Return views of the table. Only the last chunk is a copy, filled up with empty rows."""
+def _chunks(table: np.ndarray) -> list[Array]:
+    """Cut the table into chunks on the device, and fill the last one up with empty rows."""
     size = min(padded_size(len(table), 32), block_rows(table.shape[1], at_least=64))
     *full, last = (table[start : start + size] for start in range(0, len(table), size))
-    return [*full, np.pad(last, [(0, size - len(last)), (0, 0)], constant_values=np.nan)]
+    last = np.pad(last, [(0, size - len(last)), (0, 0)], constant_values=np.nan)
+    return jax.device_put([*full, last])
 
 
 @jax.jit
@@ -84,7 +75,3 @@ def _apply(
 
 def _squares(rows: Array) -> Array:
     return jnp.nansum(rows**2, 0)
-
-
-def _pairs(rows: Array) -> Array:
-    return gram_of((~jnp.isnan(rows)).astype(rows.dtype))

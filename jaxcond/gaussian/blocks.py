@@ -6,11 +6,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxcond.covariance.base import as_square, inspected
-from jaxcond.covariance.dense import invert, reported
+from jaxcond.covariance.dense import Dense, invert
 from jaxcond.errors import checked
 from jaxcond.gaussian.selection import Selection, select
 from jaxcond.inputs import as_floats, promote
-from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.indices import Indices
 
 
@@ -67,7 +66,7 @@ def _partition(cov: Array, selection: Selection) -> Blocks:
 
 @checked
 def _schur_complement(cov: Array, selection: Selection) -> Array:
-    results = reported(eliminate(cov, ["schur"], blocks=(selection.chosen, selection.rest)))
+    results = Dense(cov).eliminated(["schur"], blocks=(selection.chosen, selection.rest))
     return selection.guard(results["schur"])
 
 

@@ -2,20 +2,20 @@
 
 import functools
 import math
+import operator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcond.covariance import Cholesky
+from jaxcond.covariance import Cholesky, Dense
 from jaxcond.covariance.base import Evidence, Structure, all_finite
 from jaxcond.errors import checked, is_traced, poison, report
 from jaxcond.gaussian.distribution import (
     Gaussian,
     as_vectors,
     broadcast_batch,
-    lower_root,
     on_data,
     parts,
     report_mean,
@@ -50,7 +50,7 @@ def log_density(gaussian: Gaussian, x: Any, observed: Any = None) -> Float[Array
 
 def sample(key: PRNGKeyArray, gaussian: Gaussian, shape: Any = ()) -> Float[Array, "*shape d"]:
     """Return samples of shape `shape + batch + (D,)`, differentiable in the mean and covariance."""
-    shape = tuple(np.atleast_1d(shape).astype(int).tolist())
+    shape = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
     return _sample(key, gaussian.mean, gaussian.structure.sampler(), shape=shape)
 
 
@@ -119,24 +119,27 @@ def _entropy(mean: Array, structure: Structure) -> Array:
     return poison(value, report_mean(mean))
 
 
+def _root_and_volume(structure: Structure) -> tuple[Array, Array, Array]:
+    """Return a root, the log-determinant and the rank, from one factorisation at most."""
+    if isinstance(structure, Cholesky):
+        volume = _volume(structure, structure.matrix.dtype)
+        return structure.root(), volume.log_determinant, volume.rank
+    results = Dense(structure.as_matrix()).eliminated(["root", "log_determinant"])
+    return results["root"], results["log_determinant"], results["rank"]
+
+
 @checked
 def _kl_divergence(p_mean: Array, p: Structure, q_mean: Array, q: Structure) -> Array:
     p_mean, p, q_mean, q = promote(p_mean, p, q_mean, q)
     p_mean, q_mean = aligned(p_mean, q_mean)
     bad = report_mean(p_mean) | report_mean(q_mean)
-    root = lower_root(p)
-    volume = _volume(Cholesky(root), root.dtype)
+    root, *volume = _root_and_volume(p)
     # tr(Σ_q⁻¹ Σ_p) is the sum of the quadratic forms of the columns of a root of Σ_p.
     columns = jnp.moveaxis(with_batch_rank(root, 2, p_mean.ndim - 1), -1, 0)
     spread = q.evidence(columns, jnp.zeros_like(columns))
     offset = q.evidence(p_mean - q_mean, q_mean)
-    trace, quadratic, q_log_determinant, p_log_determinant, q_rank, p_rank = aligned(
-        spread.quadratic.sum(0),
-        offset.quadratic,
-        offset.log_determinant,
-        volume.log_determinant,
-        offset.rank,
-        volume.rank,
+    trace, quadratic, q_log_determinant, q_rank, p_log_determinant, p_rank = aligned(
+        spread.quadratic.sum(0), offset.quadratic, offset.log_determinant, offset.rank, *volume
     )
     value = trace + quadratic - q_rank.astype(root.dtype) + q_log_determinant - p_log_determinant
     apart = spread.contradictory.any(0) | offset.contradictory | (p_rank != q_rank)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,10 +13,11 @@ from jaxcond.covariance.base import Structure, all_finite
 from jaxcond.covariance.dense import Square, invert
 from jaxcond.errors import checked, report
 from jaxcond.inputs import as_floats
+from jaxcond.module import Module
 from jaxcond.precision import in_precision
 
 
-class Gaussian(eqx.Module):
+class Gaussian(Module):
     """A multivariate Gaussian, or a batch of them.
 
     Args:
@@ -48,11 +48,9 @@ class Gaussian(eqx.Module):
     def variance(self) -> Float[Array, "*batch d"]:
         """The variance of each coordinate, in the shape of `mean`."""
         variance = self.structure.read("variance")
-        return (
-            variance
-            if variance.shape == self.mean.shape
-            else jnp.broadcast_to(variance, self.mean.shape)
-        )
+        if variance.shape == self.mean.shape:
+            return variance
+        return jnp.broadcast_to(variance, self.mean.shape)
 
     @property
     def cov(self) -> Float[Array, "*#batch d d"]:
@@ -112,6 +110,8 @@ def broadcast_batch(vectors: Any, name: str, shape: tuple[int, ...]) -> tuple[in
         raise ValueError(
             f"`{name}` must have shape (..., {shape[-1]}), but has shape {vectors.shape}."
         )
+    if vectors.shape == shape:
+        return shape[:-1]
     try:
         return np.broadcast_shapes(vectors.shape[:-1], shape[:-1])
     except ValueError:
@@ -141,16 +141,13 @@ def report_contradiction(contradictory: Array) -> Array:
     )
 
 
-def lower_root(structure: Structure) -> Array:
-    """Return a lower triangle L with LLᵀ the covariance."""
-    return (structure if isinstance(structure, Square) else Dense(structure.as_matrix())).root()
-
-
 def _dtype(structure: Covariance) -> Any:
     return jax.tree.leaves(structure)[0].dtype
 
 
-_root = checked(lower_root)
+@checked
+def _root(structure: Structure) -> Array:
+    return (structure if isinstance(structure, Square) else Dense(structure.as_matrix())).root()
 
 
 @checked

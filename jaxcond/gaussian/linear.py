@@ -3,14 +3,14 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
 from jaxcond.branching import largest
 from jaxcond.covariance import Cholesky, Dense, LowRank
 from jaxcond.covariance.base import Structure, inspected, report_fault
-from jaxcond.covariance.dense import reported
-from jaxcond.errors import checked, poison, report
+from jaxcond.errors import checked, is_first_attempt, poison, report
 from jaxcond.gaussian.distribution import (
     Gaussian,
     as_vectors,
@@ -21,7 +21,6 @@ from jaxcond.gaussian.distribution import (
 )
 from jaxcond.inputs import as_floats, as_parameter, promote
 from jaxcond.linalg.attach import with_value
-from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.products import aligned, diagonal, diagonal_matrix, matmul, matvec, symmetrize
 from jaxcond.linalg.tolerances import rank_tolerance
 from jaxcond.linalg.validity import repair
@@ -43,7 +42,7 @@ def affine(gaussian: Gaussian, matrix: Any, offset: Any = 0, noise: Any = 0) -> 
     mean, structure = parts(gaussian)
     matrix, noise = _as_map(mean, matrix, noise)
     offset = as_parameter(offset, "offset")
-    if jnp.ndim(offset):
+    if np.ndim(offset):
         offset = as_vectors(offset, "offset", mean, matrix.shape[-2])
     return _affine(mean, structure, matrix, offset, noise)
 
@@ -67,7 +66,7 @@ def _as_map(mean: Array, matrix: Any, noise: Any) -> tuple[Array, Any]:
         raise ValueError(
             f"`matrix` must have shape (..., m, {mean.shape[-1]}), but has shape {matrix.shape}."
         )
-    rows, shape = matrix.shape[-2], jnp.shape(noise)
+    rows, shape = matrix.shape[-2], np.shape(noise)
     if shape[-2:] not in ((), (rows,), (rows, rows)):
         raise ValueError(
             f"`noise` must be a variance, a diagonal ({rows},) or a matrix (..., {rows}, {rows}), "
@@ -93,7 +92,8 @@ def _push(cross: Array, variance: Array, matrix: Array, noise: Array) -> tuple[A
     """Return A Σ Aᵀ + noise from `cross` = A Σ, and whether it is semidefinite."""
     product, noise = aligned(matmul(cross, matrix.mT), noise)
     # Rounding follows the terms of the product. Noise is added after that rounding is removed.
-    product, semidefinite = repair(symmetrize(product), matvec(matrix**2, variance))
+    terms = matvec(matrix**2, variance)
+    product, semidefinite = repair(symmetrize(product), terms, hope=is_first_attempt())
     return product + noise, semidefinite
 
 
@@ -141,7 +141,7 @@ def _observe(
     innovation = values - matvec(matrix, mean)
     predicted = _report_indefinite(*_push(cross, variance, matrix, noise))
     centre = matvec(abs(matrix), abs(mean))
-    results = reported(eliminate(predicted, ["inverse_root"], innovation, centre=centre))
+    results = Dense(predicted).eliminated(["inverse_root"], innovation, centre=centre)
     whitened = matmul(cross.mT, results["inverse_root"])
     gain = matmul(whitened, results["inverse_root"].mT)
     left = variance - jnp.sum(whitened**2, -1)
@@ -157,9 +157,8 @@ def _observe(
         keep = identity - product
         keep = with_value(keep, jnp.where(abs(keep) <= rounding, 0, keep))
         added = symmetrize(matmul(gain, matmul(noise, gain.mT)))
-        return matvec(keep, mean) + matvec(gain, values), *_push(
-            matmul(keep, cov), variance, keep, added
-        )
+        updated = matvec(keep, mean) + matvec(gain, values)
+        return updated, *_push(matmul(keep, cov), variance, keep, added)
 
     cancelled = largest(left < MIN_SHARE_BY_SUBTRACTION * variance)
     cancelled |= largest(diagonal(noise) < MIN_SHARE_BY_SUBTRACTION * diagonal(predicted))

@@ -1,5 +1,6 @@
 """Read the user's choice of coordinates."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -34,35 +35,45 @@ def select(indices: Any, size: int) -> Selection:
     traced = is_traced(indices)
     library: Any = jnp if traced else np
     indices = np.arange(size)[indices] if isinstance(indices, slice) else library.asarray(indices)
-    indices = library.atleast_1d(indices)
-    if indices.ndim != 1 or (indices.dtype == bool and traced):
+    if indices.ndim > 1 or (indices.dtype == bool and traced):
         raise ValueError(
             "Coordinates are chosen by a vector of indices or by one concrete boolean mask. "
             "For a mask that is traced or differs between rows, use `impute`."
         )
     if indices.dtype == bool:
-        if len(indices) != size:
-            raise ValueError(f"The mask has {len(indices)} entries for {size} coordinates.")
+        if indices.size != size:
+            raise ValueError(f"The mask has {indices.size} entries for {size} coordinates.")
         indices = np.flatnonzero(indices)
     if indices.size and indices.dtype.kind not in "iu":
         raise ValueError(f"Indices must be integers, but their dtype is {indices.dtype}.")
+    if indices.size > size:
+        raise ValueError(
+            f"There are {indices.size} indices for {size} coordinates, so an index is repeated or "
+            "out of range."
+        )
+    if traced:
+        return _select(jnp, indices.ravel(), size)
+    return _select_concrete(indices.astype(np.int64).tobytes(), size)
 
-    count = len(indices)
+
+def _select(library: Any, indices: Any, size: int) -> Any:
     out_of_range = library.any((indices < -size) | (indices >= size))
     indices = indices.astype(np.int32) % max(size, 1)
-    taken = jnp.bincount(indices, length=size) if traced else np.bincount(indices, minlength=size)
-    repeated = library.any(taken > 1)
-    rest = library.argsort(taken, stable=True)[: max(size - count, 0)].astype(np.int32)
-    if traced and count <= size:
-        return Selection(Indices.of(indices), Indices.of(rest), jnp.stack([out_of_range, repeated]))
-    if traced or out_of_range or repeated:
-        cause = _OUT_OF_RANGE if not traced and out_of_range else _REPEATED
-        raise ValueError(f"{cause} Here D is {size}.")
+    taken = library.bincount(indices, **{"minlength" if library is np else "length": size})
+    rest = library.argsort(taken, stable=True)[: size - len(indices)].astype(np.int32)
+    problems = library.stack([out_of_range, library.any(taken > 1)])
+    return Selection(Indices.of(indices), Indices.of(rest), problems)
+
+
+@functools.lru_cache  # reading the indices takes longer than a small eager call does
+def _select_concrete(packed: bytes, size: int) -> Selection:
+    chosen, rest, problems = _select(np, np.frombuffer(packed, np.int64), size)
+    if np.any(problems):
+        raise ValueError(f"{(_OUT_OF_RANGE, _REPEATED)[np.argmax(problems)]} Here D is {size}.")
     # A leading or trailing block is read by slices. Other choices share one compiled function.
-    if np.array_equal(indices, np.arange(count)):
+    count, others = len(chosen), len(rest)
+    if np.array_equal(chosen.array, np.arange(count)):
         return Selection(Indices.between(0, count), Indices.between(count, size), None)
-    if np.array_equal(indices, np.arange(size - count, size)):
-        return Selection(
-            Indices.between(size - count, size), Indices.between(0, size - count), None
-        )
-    return Selection(Indices.of(indices), Indices.of(rest), None)
+    if np.array_equal(chosen.array, np.arange(others, size)):
+        return Selection(Indices.between(others, size), Indices.between(0, others), None)
+    return Selection(chosen, rest, None)

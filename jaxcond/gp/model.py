@@ -16,6 +16,7 @@ from jaxcond.gp.solvers.base import Data
 from jaxcond.inputs import as_floats, as_points
 from jaxcond.kernels.base import Kernel, inverse_lengths
 from jaxcond.linalg.tolerances import epsilon
+from jaxcond.module import Module
 from jaxcond.padding import padded
 from jaxcond.parameters import report_parameters
 from jaxcond.precision import in_precision
@@ -28,7 +29,7 @@ PRECISION_REMEDY = (
 )
 
 
-class GP(eqx.Module):
+class GP(Module):
     """A Gaussian process, observed with independent noise.
 
     Args:
@@ -96,13 +97,11 @@ def as_problem(gp: GP, X: Any, y: Any) -> tuple[GP, Rows]:
 
 def ready(gp: GP, rows: Rows) -> tuple[GP, Rows]:
     """Return the model with a solver that is prepared for the rows, and the rows padded for it."""
-    solver = gp.solver or choose_solver(
-        gp.kernel, rows.X, gp.noise if rows.noise is None else rows.noise
-    )
+    noise = gp.noise if rows.noise is None else rows.noise
+    solver = gp.solver or choose_solver(gp.kernel, rows.X, noise)
     solver = in_precision(solver.prepared, gp.kernel, rows.X, rows.y, like=rows)
-    return dataclasses.replace(gp, solver=solver), padded_rows(
-        rows
-    ) if solver.takes_padding else rows
+    filled = rows if solver.picks_points else padded_rows(rows)
+    return dataclasses.replace(gp, solver=solver), filled
 
 
 def padded_rows(rows: Rows, smallest: int = 32) -> Rows:

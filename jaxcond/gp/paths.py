@@ -21,13 +21,14 @@ from jaxcond.kernels.spectral import fourier_features
 from jaxcond.linalg.products import einsum, matmul
 from jaxcond.linalg.rows import scan_rows
 from jaxcond.linalg.tuning import block_rows
+from jaxcond.module import Module
 from jaxcond.precision import in_precision
 
 # Paths that share frequencies share their error too, and separate ones cost more cosines.
 MAX_FREQUENCY_SETS = 16
 
 
-class Waves(eqx.Module):
+class Waves(Module):
     """Samples from the prior, as sums of sines and cosines."""
 
     frequencies: Float[Array, "sets waves d"]
@@ -44,7 +45,7 @@ class Waves(eqx.Module):
         return scan_rows(on_chunk, (X,), block_rows(self.frequencies[..., 0].size, at_least=16))
 
 
-class Paths(eqx.Module):
+class Paths(Module):
     """Functions drawn from a posterior. Call it on new inputs to get shape (count, m)."""
 
     frame: Frame
@@ -84,11 +85,8 @@ def _draw(
     waves: int,
     names: Any,
 ) -> Paths:
-    dtype, keys, sets = (
-        predictor.gram.dtype,
-        jax.random.split(key, 3),
-        min(count, MAX_FREQUENCY_SETS),
-    )
+    dtype, keys = predictor.gram.dtype, jax.random.split(key, 3)
+    sets = min(count, MAX_FREQUENCY_SETS)
     gp, rows = cast((gp, rows), dtype)
     data, bad = to_data(gp, rows, frame)
     frequencies, scales = fourier_features(keys[0], gp.kernel, (sets, waves), frame.centre)

@@ -26,13 +26,14 @@ from jaxcond.gp.solvers.base import Invertible, Predictor
 from jaxcond.gp.solvers.exact import Factor
 from jaxcond.inputs import as_new_points, cast, column_names, promote
 from jaxcond.linalg.tolerances import resolution
+from jaxcond.module import Module
 from jaxcond.precision import in_precision
 
 # Spare places for updates, at least. Each new allotment costs a copy and a compilation.
 MIN_ROOM = 64
 
 
-class Posterior(eqx.Module):
+class Posterior(Module):
     """A Gaussian process conditioned on data: the result of `posterior` and `update`."""
 
     gp: GP

@@ -148,9 +148,8 @@ def _moments(frame: Frame, gp: GP, predictor: Predictor, queries: Any) -> tuple[
             leftover = basis - projected[:, 1:]
             spread = matmul(leftover, root)
             noise = at_points(gp.noise, X) if noise is None else noise
-            variance = (
-                with_value(variance, jnp.maximum(variance, 0)) + jnp.sum(spread**2, 1) + noise
-            )
+            variance = with_value(variance, jnp.maximum(variance, 0))
+            variance += jnp.sum(spread**2, 1) + noise
             return known + projected[:, 0] + matvec(leftover, coefficients), variance, spread, noise
 
         return scan_rows(on_chunk, queries, predictor.chunk)
@@ -201,10 +200,8 @@ def _covariance(frame: Frame, gp: GP, predictor: Predictor, queries: Any) -> Arr
 def _cross_validate(frame: Frame, gp: GP, predictor: Invertible, rows: Rows) -> Marginals:
     gp, rows = cast((gp, rows), predictor.gram.dtype)
     data, bad = to_data(gp, rows, frame)
-    solved, (coefficients, root) = (
-        predictor.solve(gp.kernel, data.columns),
-        trend_fit(predictor.gram),
-    )
+    solved = predictor.solve(gp.kernel, data.columns)
+    coefficients, root = trend_fit(predictor.gram)
     weights = solved[:, 0] - matvec(solved[:, 1:], coefficients)
     own = predictor.precisions(len(rows.y))
     precision = own - jnp.sum(matmul(solved[:, 1:], root) ** 2, 1)

@@ -43,9 +43,9 @@ def state_size(kernel: Kernel, in_product: bool = False) -> float:
     if isinstance(kernel, Product):
         varying = sum(not isinstance(part, Constant) for part in kernel.parts)
         return math.prod(state_size(part, in_product or varying > 1) for part in kernel.parts)
-    return (
-        math.inf if in_product and type(kernel) is Brownian else _SIZES.get(type(kernel), math.inf)
-    )
+    if in_product and type(kernel) is Brownian:
+        return math.inf
+    return _SIZES.get(type(kernel), math.inf)
 
 
 def markov(kernel: Any, times: Float[Array, " batch"], gaps: Float[Array, " batch"]) -> Markov:

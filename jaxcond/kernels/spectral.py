@@ -38,7 +38,7 @@ def _radial(
 ) -> tuple[Array, Array]:
     if type(kernel) not in _FREEDOM:
         raise ValueError(
-            f"`sample_paths` needs RBF or Matérn kernels or their sums, not "
+            "`sample_paths` needs RBF or Matérn kernels or their sums, not "
             f"`{type(kernel).__name__}`. "
             "For any kernel, `sample(key, predict(post, X_new))` is exact at fixed points."
         )

@@ -20,8 +20,7 @@ def per_column(value: Any, name: str, columns: int) -> Array:
     if jnp.shape(value) not in ((), (1,), (columns,)):
         raise ValueError(
             f"`{name}` has shape {jnp.shape(value)}, but the kernel sees {columns} input "
-            f"column(s). "
-            "Give one number, or one for each column."
+            "column(s). Give one number, or one for each column."
         )
     return jnp.broadcast_to(value, (columns,))
 

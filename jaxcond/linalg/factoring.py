@@ -15,7 +15,7 @@ from jaxcond.linalg.pivoted import Pivoted
 from jaxcond.linalg.products import diagonal, symmetrize
 from jaxcond.linalg.rows import redo_rows
 from jaxcond.linalg.tolerances import epsilon, negative_tolerance, rank_tolerance
-from jaxcond.linalg.tuning import MIN_LANE_ROWS, block_rows, tuning
+from jaxcond.linalg.tuning import MIN_LANE_ROWS, careful_rows, tuning
 from jaxcond.linalg.validity import Fault, inspect, semidefinite_part
 
 Results = dict[str, Array]
@@ -52,8 +52,7 @@ def eliminate_rows(
     if trust == "hope":
         return results | {"fault": doubtful * jnp.int8(Fault.DOUBTFUL)}
     careful = functools.partial(_careful, pivots, rest, wanted)
-    chunk = min(tuning().careful_rows, block_rows(size * size))
-    return redo_rows(careful, (matrix, residual, centre), results, doubtful, chunk)
+    return redo_rows(careful, (matrix, residual, centre), results, doubtful, careful_rows(size))
 
 
 def _method(rows: int, pivots: int, width: int) -> type[Lanes | Lapack]:
@@ -92,9 +91,8 @@ def _fast(
     residual: Array,
 ) -> tuple[Results, Bool[Array, " rows"] | None]:
     if trusted:
-        return _formulas(method, wanted, blocks_of(matrix, pivots, rest, method.axis), residual)[
-            0
-        ], None
+        blocks = blocks_of(matrix, pivots, rest, method.axis)
+        return _formulas(method, wanted, blocks, residual)[0], None
     blocks, symmetric = method.symmetric_blocks(matrix, pivots, rest)
     results, factor = _formulas(method, wanted, blocks, residual)
     variance = method.diagonal(matrix)

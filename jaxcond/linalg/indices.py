@@ -9,8 +9,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
+from jaxcond.module import Module
 
-class Indices(eqx.Module):
+
+class Indices(Module):
     """The coordinates in `array`, or those in the static `span` if there is no array."""
 
     array: Int[Array, " k"] | None

@@ -81,9 +81,8 @@ class Lanes:
         excess = total(
             (matrix[j] - matrix[:, j]) ** 2 * _part(weight, j, j + 1) for j in range(len(matrix))
         )
-        return blocks_of(matrix, pivots, rest, 0, average=True), total(_entries(excess * weight))[
-            0
-        ] <= 1
+        tolerable = total(_entries(excess * weight))[0] <= 1
+        return blocks_of(matrix, pivots, rest, 0, average=True), tolerable
 
     @staticmethod
     def gram(left: Whitened, right: Whitened) -> Array:

@@ -125,6 +125,5 @@ def substitute(lower: Float[Array, "*#batch k k"], vector: Float[Array, "*#batch
     vector = jnp.broadcast_to(vector, (*batch, size))
     if lower.ndim == 2:
         return solve_lower(lower, vector.reshape(math.prod(batch), size)).reshape(vector.shape)
-    return solve_lower(jnp.broadcast_to(lower, (*batch, size, size)), vector[..., None, :])[
-        ..., 0, :
-    ]
+    lower = jnp.broadcast_to(lower, (*batch, size, size))
+    return solve_lower(lower, vector[..., None, :])[..., 0, :]

@@ -61,6 +61,11 @@ def chunk_rows(entries_per_row: int) -> int:
     return (rows - 8) // 16 * 16 + 8 if rows >= 24 else MIN_LANE_ROWS
 
 
+def careful_rows(size: int) -> int:
+    """Return how many matrices of this size take the rank-revealing path together."""
+    return min(tuning().careful_rows, block_rows(size * size))
+
+
 def block_rows(entries_per_row: int, at_least: int = 1) -> int:
     """Return how many rows to put through a matrix product at a time."""
     return max(at_least, tuning().block_entries // max(1, entries_per_row))

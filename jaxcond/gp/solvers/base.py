@@ -3,7 +3,6 @@
 import abc
 from typing import Any, ClassVar, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -11,6 +10,7 @@ from jaxcond.kernels.base import Kernel, Points
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.products import diagonal_matrix, pad_with_identity
 from jaxcond.linalg.tuning import block_rows
+from jaxcond.module import Module
 
 
 class Data(NamedTuple):
@@ -43,7 +43,7 @@ def integrate(log_determinant: Array, gram: Array) -> Float[Array, ""]:
     return -(log_determinant + trend["log_determinant"] + gram[0, 0] - trend["quadratic"]) / 2
 
 
-class Predictor(eqx.Module):
+class Predictor(Module):
     """A solver's summary of the data. Below, k is the covariance of the data with a new point."""
 
     gram: Float[Array, "c c"]
@@ -87,11 +87,11 @@ class Invertible(Predictor):
         """Return the diagonal of K⁻¹."""
 
 
-class Solver(eqx.Module):
+class Solver(Module):
     """A way to solve with K."""
 
-    # Whether absent rows may be added after `prepared`.
-    takes_padding: ClassVar[bool] = True
+    # Whether `prepared` picks neighbours or inducing points, for given rows and lengthscales.
+    picks_points: ClassVar[bool] = False
 
     def prepared(self, kernel: Kernel, X: Any, y: Any) -> "Solver":
         """Check that the problem suits the solver, and return it with what it lacks for that."""

@@ -69,17 +69,14 @@ class Exact(Solver):
         size, residual = len(matrix), data.columns[:, 0]
 
         fitted = matmul(matrix, jnp.zeros_like(weights[:, :1]).at[order].set(weights[:, :1]))[:, 0]
-        slack = SLACK_DEVIATIONS * jnp.sqrt(
-            rank_tolerance(size, matrix.dtype) * abs(diagonal(matrix))
-        )
+        rounding = rank_tolerance(size, matrix.dtype) * abs(diagonal(matrix))
+        slack = SLACK_DEVIATIONS * jnp.sqrt(rounding)
         missed = abs(fitted - residual) > jnp.maximum(slack, MAX_MISFIT * abs(residual).max())
         # Pivoting treats the noise as zero, which float32 may do only if it is.
-        ignored = (
-            singular & jnp.any(data.present & (data.noise > 0)) & (matrix.dtype == jnp.float32)
-        )
-        factor = Factor(
-            gram_of(whitened.T), share, data.X[order], order, weights, upper, upper[:, :0]
-        )
+        noisy = jnp.any(data.present & (data.noise > 0))
+        ignored = singular & noisy & (matrix.dtype == jnp.float32)
+        gram, tail = gram_of(whitened.T), upper[:, :0]
+        factor = Factor(gram, share, data.X[order], order, weights, upper, tail)
         return factor, ignored | ~semidefinite, singular & missed.any()
 
 
@@ -144,11 +141,8 @@ class Factor(Invertible):
 
     def precisions(self, count: int) -> Array:
         head = jnp.pad(jnp.sum(self.upper**2, 1), (0, self.tail.shape[1]))
-        return (
-            jnp.zeros(count, head.dtype)
-            .at[self.rows]
-            .add(head + jnp.sum(self.tail**2, 1), mode="drop")
-        )
+        ordered = head + jnp.sum(self.tail**2, 1)
+        return jnp.zeros(count, head.dtype).at[self.rows].add(ordered, mode="drop")
 
     def with_room(self, room: int) -> "Factor":
         """Move the tail into the triangle, and start an empty one."""

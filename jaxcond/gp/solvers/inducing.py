@@ -38,7 +38,7 @@ class Inducing(Solver):
     count: int = eqx.field(static=True)
     points: Float[Array, "m d"] | None = eqx.field(metadata={"units": "location"})
 
-    takes_padding: ClassVar[bool] = False
+    picks_points: ClassVar[bool] = True
 
     def __init__(self, points: Any = 512) -> None:
         self.points = as_points(points, "points") if np.ndim(points) else None

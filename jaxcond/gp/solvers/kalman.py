@@ -61,9 +61,8 @@ def read(readout: Any, state: Any) -> Any:
 def fold(rows: Array, mode: str = "constant") -> Array:
     """Cut the rows into segments, padding the last."""
     # An odd multiple of eight fills vector lanes, yet spreads its strides over the cache sets.
-    segments = min(
-        tuning().segments, 16 * int(len(rows) ** 0.5 / 10 * tuning().segments / CPU.segments) + 8
-    )
+    most = tuning().segments
+    segments = min(most, 16 * int(len(rows) ** 0.5 / 10 * most / CPU.segments) + 8)
     steps = -(-len(rows) // segments)
     rows = jnp.pad(rows, [(0, steps * segments - len(rows))] + [(0, 0)] * (rows.ndim - 1), mode)
     return jnp.moveaxis(rows.reshape(segments, steps, *rows.shape[1:]), 0, -1)
@@ -91,18 +90,15 @@ def advance(kernel: Kernel, segment: Segment, point: Series, tilt: Any = None) -
         """The state before the segment has no data of its own."""
         unknown = segment.mean.shape[1] - columns.shape[1]
         if separate:
-            return np.hstack([split(columns), np.zeros((len(columns), unknown), object)]).view(
-                Entries
-            )
+            zeros = np.zeros((len(columns), unknown), object)
+            return np.hstack([split(columns), zeros]).view(Entries)
         return jnp.pad(columns, [(0, 0), (0, unknown), (0, 0)])
 
     mean = product(transition, segment.mean)
     deviation = product(product(transition, mirrored(segment.deviation)), transposed(transition))
     if tilt is not None:
-        mean, deviation = (
-            mean + widened(tilt[0]),
-            deviation + (split(tilt[1]) if separate else tilt[1]),
-        )
+        mean = mean + widened(tilt[0])
+        deviation = deviation + (split(tilt[1]) if separate else tilt[1])
     deviation = mirrored(deviation)
     covariance = read(readout, deviation) + prior
     variance = jnp.where(point.present, read(readout, covariance) + point.noise, 1)
@@ -131,10 +127,8 @@ def run(kernel: Kernel, start: Segment, series: Series, tilts: Any = None) -> tu
 
     def step(segment: Segment, inputs: Any) -> tuple[Segment, Any]:
         segment = advance(kernel, segment, *inputs)
-        return segment, (
-            stacked(segment.mean[:, :count], lanes),
-            stacked(mirrored(segment.deviation), lanes),
-        )
+        mean, deviation = segment.mean[:, :count], mirrored(segment.deviation)
+        return segment, (stacked(mean, lanes), stacked(deviation, lanes))
 
     end, states = lax.scan(jax.checkpoint(step, prevent_cse=False), start, (series, tilts))
     deviation, gram = (stacked(mirrored(x), lanes) for x in (end.deviation, end.gram))
@@ -157,10 +151,8 @@ def shifted(segments: Segment, nothing: Segment, reach: Any) -> Segment:
     """Return the segments `reach` places earlier."""
 
     def shift(values: Array, fill: Array) -> Array:
-        count = values.shape[-1]
-        return lax.dynamic_slice_in_dim(
-            jnp.concatenate([fill, values], -1), count - reach, count, -1
-        )
+        count, both = values.shape[-1], jnp.concatenate([fill, values], -1)
+        return lax.dynamic_slice_in_dim(both, count - reach, count, -1)
 
     return jax.tree.map(shift, segments, nothing)
 

@@ -77,12 +77,10 @@ class Local(Predictor):
 
         def search(x: Array) -> Array:
             squared = jnp.sum(((self.data.X - x[None]) * self.scale[None]) ** 2, 1)
-            closeness, rows = lax.top_k(
-                jnp.where(self.data.present, -squared, -jnp.inf), self._most()
-            )
-            return jnp.where(
-                self._in_gap(jnp.sqrt(-closeness)) | (jnp.arange(len(rows)) < self.terms), rows, -1
-            )
+            squared = jnp.where(self.data.present, squared, jnp.inf)
+            closeness, rows = lax.top_k(-squared, self._most())
+            usual = jnp.arange(len(rows)) < self.terms
+            return jnp.where(usual | self._in_gap(jnp.sqrt(-closeness)), rows, -1)
 
         if located is not None:
             return located
@@ -96,9 +94,8 @@ class Local(Predictor):
             matrix = jax.vmap(Data.covariance, (0, None))(local, kernel)
             cross = jnp.where(local.present, jax.vmap(kernel.matrix)(X[:, None], local.X)[:, 0], 0)
             results = eliminate(matrix, ["weights", "quadratic"], cross, trust="trust")
-            return jnp.pad(results["weights"], [(0, 0), (0, self._most() - count)]), results[
-                "quadratic"
-            ]
+            weights = jnp.pad(results["weights"], [(0, 0), (0, self._most() - count)])
+            return weights, results["quadratic"]
 
         in_gap = largest(nearby[:, self.terms :] >= 0)
         return lax.cond(in_gap, lambda: with_first(self._most()), lambda: with_first(self.terms))
@@ -106,9 +103,8 @@ class Local(Predictor):
     def moments(self, kernel: Kernel, X: Points, nearby: Any) -> tuple[Array, Array]:
         rows = self._nearby(X, nearby)
         weights, explained = self._krige(kernel, X, rows)
-        return einsum("mk,mkc->mc", weights, self.data.columns[rows]), kernel.diagonal(
-            X
-        ) - explained
+        projected = einsum("mk,mkc->mc", weights, self.data.columns[rows])
+        return projected, kernel.diagonal(X) - explained
 
     def covariance(self, kernel: Kernel, X: Points, nearby: Any) -> Array:
         rows = self._nearby(X, nearby)
@@ -119,12 +115,9 @@ class Local(Predictor):
 
         def row(own: tuple[Array, Array, Array, Array]) -> Array:
             own_points, own_signed, own_rows, own_noise = own
-            process = einsum(
-                "k,kn->n", own_signed, kernel.matrix(own_points, lax.collapse(points, 0, 2))
-            )
+            cross = kernel.matrix(own_points, lax.collapse(points, 0, 2))
+            process = einsum("k,kn->n", own_signed, cross).reshape(signed.shape)
             noise = jnp.zeros_like(self.data.noise).at[own_rows].add(own_noise)
-            return jnp.sum(process.reshape(signed.shape) * signed, 1) + jnp.sum(
-                noise[rows] * weights, 1
-            )
+            return jnp.sum(process * signed, 1) + jnp.sum(noise[rows] * weights, 1)
 
         return lax.map(row, (points, signed, rows, self.data.noise[rows] * weights))

@@ -48,9 +48,8 @@ class StateSpace(Solver):
         if time_column(kernel, X.shape[1]) is None:
             raise ValueError(
                 "`StateSpace` takes one input column, and sums and products of the Matérns, "
-                f"`DampedCosine`, `Constant` and `Brownian` up to a state size of "
-                f"{MAX_STATE_SIZE}. "
-                "`Exact`, `Vecchia` and `Inducing` take any kernel."
+                "`DampedCosine`, `Constant` and `Brownian` up to a state size of "
+                f"{MAX_STATE_SIZE}. `Exact`, `Vecchia` and `Inducing` take any kernel."
             )
         jax.eval_shape(kernel.diagonal, X[:1].astype(np.float32))  # checks the parameters' shapes
         return self
@@ -143,9 +142,8 @@ class Smoother(Invertible):
             exists = (index >= 0) & (index < len(known))
             gaps = jnp.where(exists, sign * (times - jnp.take(known, index, mode="clip")), 0)
             values = (jnp.moveaxis(jnp.take(x, index, 0, mode="clip"), 0, -1) for x in arrays)
-            return markov(kernel, times, gaps).as_arrays(times), [
-                jnp.where(exists[None, None], x, 0) for x in values
-            ]
+            form = markov(kernel, times, gaps).as_arrays(times)
+            return form, [jnp.where(exists[None, None], x, 0) for x in values]
 
         (arrive, prior, readout), (mean, deviation) = side(after - 1, 1, self.mean, self.deviation)
         (leave, _, _), (pull, information) = side(after, -1, self.pull, self.information)
@@ -169,14 +167,12 @@ class Smoother(Invertible):
 
     def solve(self, kernel: Kernel, columns: Array) -> Array:
         def on_part(part: Array) -> Array:
-            weights = self._with_columns(
-                kernel, jnp.take(part.T, self.order, 0, mode="clip")
-            ).weights
+            ordered = jnp.take(part.T, self.order, 0, mode="clip")
+            weights = self._with_columns(kernel, ordered).weights
             return jnp.zeros_like(part).at[:, self.order].set(weights.T, mode="drop")
 
         return scan_rows(on_part, (columns.T,), COLUMNS_PER_PASS).T
 
     def precisions(self, count: int) -> Array:
-        return (
-            jnp.zeros(count, self.precision.dtype).at[self.order].set(self.precision, mode="drop")
-        )
+        zeros = jnp.zeros(count, self.precision.dtype)
+        return zeros.at[self.order].set(self.precision, mode="drop")

@@ -36,24 +36,20 @@ def score_and_gradient(kernel: Kernel, data: Data, moving: Any) -> tuple[Array, 
 
     def build(position: tuple[Array, Array]) -> Array:
         i, j = position
-        return masked(kernel.matrix(X[i], X[j]), i, j) + diagonal_matrix(
-            jnp.where(i == j, noise[i], 0)
-        )
+        added = diagonal_matrix(jnp.where(i == j, noise[i], 0))
+        return masked(kernel.matrix(X[i], X[j]), i, j) + added
 
     swept = sweep(lax.map(build, positions), blocked(data.columns))
     variance = jnp.where(present, blocked(kernel.diagonal(data.X)), 0) + noise
     unresolved = ~jnp.all(swept.pivots**2 > resolution(size, X.dtype) * variance)
     score, by_gram = jax.value_and_grad(integrate, 1)(2 * jnp.log(swept.pivots).sum(), swept.gram)
-    pulled = matmul(lax.collapse(swept.weights, 0, 2), symmetrize(by_gram)).reshape(
-        swept.weights.shape
-    )
+    weights = swept.weights
+    pulled = matmul(lax.collapse(weights, 0, 2), symmetrize(by_gram)).reshape(weights.shape)
     free, held = eqx.partition((kernel, X), moving)
 
     def pull_back(total: Any, step: tuple[Array, Array, Array]) -> tuple[Any, Array]:
         tile, i, j = step
-        outer = sum(
-            pulled[i, :, c, None] * swept.weights[j, None, :, c] for c in range(pulled.shape[2])
-        )
+        outer = sum(pulled[i, :, c, None] * weights[j, None, :, c] for c in range(len(by_gram)))
         slope = masked(tile / 2 - outer, i, j) * jnp.where(i == j, 1, 2).astype(tile.dtype)
 
         def entries(free: Any) -> Array:
@@ -66,7 +62,7 @@ def score_and_gradient(kernel: Kernel, data: Data, moving: Any) -> tuple[Array, 
     zeros = jax.tree.map(jnp.zeros_like, free)
     (by_kernel, by_X), diagonals = lax.scan(pull_back, zeros, (swept.tiles, *positions))
     on_diagonal = jnp.arange(count) * (jnp.arange(count) + 3) // 2
-    by_noise = diagonals[on_diagonal] / 2 - jnp.sum(pulled * swept.weights, -1)
+    by_noise = diagonals[on_diagonal] / 2 - jnp.sum(pulled * weights, -1)
     by_rows = by_X, 2 * pulled, jnp.where(present, by_noise, 0)
     by_rows = jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:size], by_rows)
     return score, unresolved, (by_kernel, *by_rows)

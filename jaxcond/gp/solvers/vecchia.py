@@ -37,19 +37,15 @@ class Vecchia(Solver):
     sets: Any = None  # for each point, its neighbours or −1, and then the point itself
     probes: Any = None  # recognise the inputs that `sets` is for
 
-    takes_padding: ClassVar[bool] = False
+    picks_points: ClassVar[bool] = True
 
     def __check_init__(self) -> None:
         if self.neighbors < 1:
             raise ValueError(f"`neighbors` must be at least 1, but is {self.neighbors}.")
 
     def prepared(self, kernel: Kernel, X: Any, y: Any) -> Solver:
-        eager = is_eager(kernel, X, y)
-        if (
-            self.sets is not None
-            and len(self.sets) == len(X)
-            and not (eager and self._is_stale(np.asarray(X)))
-        ):
+        fits = self.sets is not None and len(self.sets) == len(X)
+        if fits and not (is_eager(kernel, X, y) and self._is_stale(np.asarray(X))):
             return self
         return self.renewed(kernel, X, y)
 
@@ -83,11 +79,8 @@ class Vecchia(Solver):
     def condition(self, kernel: Kernel, data: Data) -> tuple[Local, Array, Array]:
         _, gram, unresolved = self.evidence(kernel, data)
         scale = lax.stop_gradient(metric(kernel, data.X))
-        return (
-            Local(gram, jnp.ones_like(gram[0, 0]), data, scale, self.neighbors),
-            unresolved,
-            jnp.array(False),
-        )
+        local = Local(gram, jnp.ones_like(gram[0, 0]), data, scale, self.neighbors)
+        return local, unresolved, jnp.array(False)
 
 
 def _probes(X: Any) -> Any:
