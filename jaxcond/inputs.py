@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxcond.errors import is_traced
+from jaxcond.padding import is_spread
 
 
 def as_floats(data: Any, name: str, integers: DTypeLike = np.float64) -> Any:
@@ -16,6 +17,8 @@ def as_floats(data: Any, name: str, integers: DTypeLike = np.float64) -> Any:
 
     Host data stays on the host, so that float64 survives when JAX's x64 mode is off.
     """
+    if isinstance(data, jax.Array) and data.dtype.kind in "iu" and not is_traced(data):
+        data = data if is_spread(data) else np.asarray(data)  # float32 would round large integers
     if isinstance(data, jax.Array) or (isinstance(data, list | tuple) and is_traced(data)):
         array: Any = data if isinstance(data, jax.Array) else jnp.asarray(data)
         integers = jax.dtypes.canonicalize_dtype(integers)
@@ -72,6 +75,8 @@ def as_new_points(data: Any, columns: int, names: tuple[Any, ...] | None) -> Any
     If there are several columns, a vector is one point.
     """
     given = column_names(data)
+    if names is not None and columns > 1 and hasattr(data, "iloc") and given is None:
+        given = tuple(data.index) if set(names) <= set(data.index) else None  # a row, as a Series
     if names is not None and given not in (None, names):
         if not set(names) <= set(given or ()):
             raise ValueError(f"Expected the columns {names}, but got {given}.")
@@ -94,11 +99,21 @@ def is_float(leaf: Any) -> bool:
     return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
 
 
+def holds_dates(data: Any) -> bool:
+    """Return whether an array, or any column of a DataFrame, holds dates or durations."""
+    dtypes = data.dtypes if hasattr(data, "columns") else [getattr(data, "dtype", None)]
+    return any(_kind(dtype) in "Mm" for dtype in dtypes)
+
+
+def _kind(dtype: Any) -> str:
+    return getattr(dtype, "kind", "O")
+
+
 def _host_array(data: Any, name: str) -> np.ndarray:
-    if hasattr(data, "columns") and any(dtype.kind not in "biuf" for dtype in data.dtypes):
+    if hasattr(data, "columns") and any(_kind(dtype) not in "biuf" for dtype in data.dtypes):
         return np.column_stack([_host_array(data[column], f"{column}") for column in data.columns])
-    kind = getattr(getattr(data, "dtype", None), "kind", None)
-    if kind in ("M", "m"):
+    kind = _kind(getattr(data, "dtype", None))
+    if kind in "Mm":
         unit = "datetime64[us]" if kind == "M" else "timedelta64[us]"
         times = np.asarray(data, dtype=unit)
         return (times - np.zeros((), unit)) / np.timedelta64(1, "s")

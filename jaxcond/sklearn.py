@@ -15,6 +15,7 @@ from jaxcond.gp.likelihood import log_marginal_likelihood
 from jaxcond.gp.model import GP
 from jaxcond.gp.posterior import posterior
 from jaxcond.gp.prediction import predicted
+from jaxcond.inputs import as_floats, holds_dates
 from jaxcond.kernels import RBF
 from jaxcond.padding import padded
 from jaxcond.precision import in_precision
@@ -23,6 +24,13 @@ with needs_extra("sklearn"):
     from sklearn.base import BaseEstimator, OneToOneFeatureMixin, RegressorMixin, TransformerMixin
     from sklearn.utils import check_random_state
     from sklearn.utils.validation import check_is_fitted, validate_data
+
+
+def _validated(estimator: Any, X: Any, **options: Any) -> Any:
+    """Dates become Unix seconds first, where scikit-learn would count in their dtype's unit."""
+    if holds_dates(X):
+        X = X.apply(as_floats, args=("X",)) if hasattr(X, "columns") else as_floats(X, "X")
+    return validate_data(estimator, X, dtype=np.float64, **options)
 
 
 class GPRegressor(RegressorMixin, BaseEstimator):
@@ -66,7 +74,7 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         self.steps = steps
 
     def fit(self, X: Any, y: Any) -> "GPRegressor":
-        X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
+        X, y = _validated(self, X, y=y, y_numeric=True)
         kernel = RBF(np.ones(X.shape[1])) if self.kernel is None else self.kernel
         self.model_ = GP(kernel, self.noise, self.mean, self.solver)
         if self.optimize:
@@ -87,7 +95,7 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         check_is_fitted(self)
         if return_std and return_cov:
             raise ValueError("Ask for one of `return_std` and `return_cov`.")
-        X = validate_data(self, X, dtype=np.float64, reset=False)
+        X = _validated(self, X, reset=False)
         mean, covariance = predicted(self.posterior_, X, noisy, None)
         if return_std:
             return np.array(mean), np.sqrt(covariance.moments("variance")[0])
@@ -114,15 +122,13 @@ class GaussianImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any = None) -> "GaussianImputer":
-        table = validate_data(self, X, dtype=np.float64, ensure_all_finite="allow-nan")
+        table = _validated(self, X, ensure_all_finite="allow-nan")
         self.fit_ = fit_gaussian(X if hasattr(self, "feature_names_in_") else table, self.rank)
         return self
 
     def transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        X = validate_data(
-            self, X, dtype=np.float64, ensure_all_finite="allow-nan", reset=False, copy=True
-        )
+        X = _validated(self, X, ensure_all_finite="allow-nan", reset=False, copy=True)
         rows = np.flatnonzero(np.isnan(X).any(1))
         if len(rows):
             gappy = X[rows]

@@ -109,14 +109,14 @@ def test_zero_and_per_point_noise_stay():
 
 
 def test_many_series_under_vmap(best, dtype):
-    ys = np.stack([Y, -Y, np.where(X > 9, np.inf, Y)] * 7).astype(dtype)
+    ys = np.stack([Y, -Y, np.where(X > 9, np.inf, Y), np.nan * Y] * 7).astype(dtype)
     fits = jax.jit(jax.vmap(lambda y: jc.fit(DEFAULT, X.astype(dtype), y, fixed="mean", starts=1)))(
         ys
     )
-    for row in 0, 19:
+    for row in 0, 25:
         assert_close([x[row] for x in summary(fits)], best, tolerance=1e-2)
-    np.testing.assert_array_equal(fits.converged, [True, True, False] * 7)
-    assert np.isnan(fits.log_likelihood[2])
+    np.testing.assert_array_equal(fits.converged, [True, True, False, False] * 7)
+    assert np.isnan(fits.log_likelihood[2:4]).all()
 
 
 def test_an_objective_with_a_prior():
@@ -230,3 +230,40 @@ def test_the_default_search_matches_many_starts(name):
 
 def test_mauna_loa(read_data):
     assert jc.fit(*mauna_loa(read_data), fixed=("period", "mean"), starts=1).log_likelihood > -108.5
+
+
+def test_campaigns_far_apart_and_an_outlying_input(rng):
+    t = np.concatenate([1.7e9 + 3e7 * k + 60 * np.arange(40) for k in range(3)])
+    fit = jc.fit(DEFAULT, t, np.sin((t - 1.7e9) / 300) + 0.1 * rng.normal(size=120))
+    assert fit.model.noise == pytest.approx(0.01, rel=0.4)
+    fit = jc.fit(DEFAULT, 60 * np.append(X[:-1], 9999), Y)
+    assert fit.model.noise == pytest.approx(0.04, rel=0.5)
+
+
+class Line(eqx.Module):
+    slope: float = 0.0
+    intercept: float = 0.0
+
+    def __call__(self, x):
+        return self.slope * x[0] + self.intercept
+
+
+def test_a_callable_mean_is_fitted_in_any_units():
+    gp = jc.GP(kernels.RBF(), mean=Line())
+    plain = jc.fit(gp, X, Y + 3 * X)
+    for offset, unit in (2000, 1), (0, 1e6), (1e6, 1e-6):
+        fit = jc.fit(gp, X + offset, unit * (Y + 3 * X))
+        assert fit.converged
+        assert fit.log_likelihood + 30 * np.log(unit) == pytest.approx(
+            plain.log_likelihood, abs=1e-3
+        )
+        assert fit.model.mean.slope / unit == pytest.approx(plain.model.mean.slope, rel=1e-3)
+
+
+def test_an_objective_in_tiny_units():
+    def closeness(gp, X, y):
+        return -1e-12 * jnp.log(gp.kernel.lengthscale / 3) ** 2
+
+    fit = jc.fit(DEFAULT, X, Y, objective=closeness, starts=1)
+    assert fit.model.kernel.lengthscale == pytest.approx(3, rel=1e-3)
+    assert fit.history[0] == pytest.approx(-1e-12 * np.log(3) ** 2, abs=0, rel=1e-6)

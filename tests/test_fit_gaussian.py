@@ -69,6 +69,18 @@ def test_a_factor_model_matches_scikit_learn(rng):
         jc.fit_gaussian(table)
 
 
+def test_nearly_collinear_columns_reach_the_closed_form(rng):
+    """With gaps in one column only, the maximum is a regression on the complete rows."""
+    start = 1.7e9 + rng.uniform(0, 3e7, 500)
+    end = np.where(np.arange(500) < 150, np.nan, start + rng.normal(600, 60, 500))
+    fit = jc.fit_gaussian(np.column_stack([start, end]))
+    line = np.polynomial.Polynomial.fit(start[150:], end[150:], 1)
+    variance = jc.impute(fit.model, [start[0], np.nan]).variance[1]
+    assert variance == pytest.approx(np.mean((end - line(start))[150:] ** 2), rel=1e-3)
+    assert fit.converged
+    assert not fit.notes
+
+
 def test_bad_tables_and_short_runs(rng):
     with pytest.raises(ValueError, match="Column 'b' has no values"):
         jc.fit_gaussian(pd.DataFrame({"a": [1, 2, 3], "b": [None] * 3}))

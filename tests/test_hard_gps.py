@@ -119,6 +119,8 @@ def test_data_frames_are_matched_by_name_and_posteriors_pickle(rng, x64_off):
     post = jc.posterior(jc.GP(kernels.Matern32([1, 3]), 0.1, lambda x: 2 * x[0]), table, Y + 2 * X)
     _, mean, _ = scikit_learn(sk.Matern([1, 3]), 0.1, table.to_numpy(), Y, table.to_numpy())
     assert_close(jc.predict(post, table[["b", "a"]]).mean, mean + 2 * X, np.float32)
+    row = table[["b", "a"]].iloc[3]
+    assert_close(jc.predict(post, row).mean, (mean + 2 * X)[3:4], np.float32)
     post = pickle.loads(pickle.dumps(jc.posterior(jc.GP(kernels.Matern32([1, 3]), 0.1), table, Y)))
     assert_close(jc.predict(post, table).mean, mean, np.float32)
 

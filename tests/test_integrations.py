@@ -31,6 +31,18 @@ def test_estimator_checks(estimator, x64_off):
     assert sum(result["status"] == "passed" for result in results) > 30
 
 
+def test_dates_mean_the_same_in_any_unit(x64_off):
+    table = pd.DataFrame({"day": pd.date_range("2020", periods=30), "level": np.arange(30.0) ** 2})
+    y = np.sin(np.arange(30) / 3)
+    model = GPRegressor(jc.kernels.RBF(3e5, dims=0), 1e-8, optimize=False).fit(table, y)
+    for unit in "s", "ns":
+        predicted = model.predict(table.astype({"day": f"datetime64[{unit}]"}))
+        np.testing.assert_allclose(predicted, y, atol=1e-4)
+    table.loc[15, "day"] = pd.NaT
+    filled = GaussianImputer().fit_transform(table)[15, 0]
+    assert filled == pytest.approx(pd.Timestamp("2020-01-16").timestamp(), abs=3 * 86_400)
+
+
 def test_a_pipeline_in_a_grid_search(rng, x64_off):
     table = pd.DataFrame(rng.multivariate_normal([1e6, 0], COV, 60), columns=["a", "b"])
     y = np.sin(table["a"]) + 1e5

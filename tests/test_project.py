@@ -23,7 +23,8 @@ PAGES = [
 LAYERS = [
     {"branching", "extras", "module"},
     {"errors"},
-    {"inputs", "padding", "precision"},
+    {"padding", "precision"},
+    {"inputs"},
     {"parameters", "linalg"},
     {"covariance"},
     {"gaussian"},

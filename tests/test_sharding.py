@@ -40,6 +40,12 @@ def masked_density(cov, x):
     return jc.log_density(jc.Gaussian(0, cov), x, ~jnp.isnan(x)).sum()
 
 
+def kalman_step(cov, x):
+    prior = jc.affine(jc.Gaussian(x, cov), COV, noise=0.1)
+    posterior = jc.observe(prior, COV[:2], x[:2], 1e-3)
+    return posterior, jc.kl_divergence(posterior, prior)
+
+
 JOBS = {
     "condition": lambda: (
         jax.vmap(lambda c, x: jc.condition(jc.Gaussian(x, c), [4, 1], x[:2] + 1)),
@@ -66,6 +72,7 @@ JOBS = {
     ),
     "vecchia": lambda: likelihood(solvers.Vecchia(5)),
     "inducing": lambda: likelihood(solvers.Inducing(16)),
+    "kalman": lambda: (jax.vmap(kalman_step), COVS, TABLE),
 }
 MODES = ["explicit", "auto", "explicit, active", "auto, active"]
 

@@ -180,3 +180,23 @@ def test_neighbours_of_other_inputs_are_not_used(series):
     stale = jc.prepare(fresh, np.sort(X))
     assert jc.log_marginal_likelihood(stale, X, y) == jc.log_marginal_likelihood(fresh, X, y)
     assert np.isnan(jax.jit(jc.log_marginal_likelihood)(stale, X, y))
+
+
+def test_an_update_spreads_inducing_points_over_the_new_data_too(series):
+    X, y = np.sort(series[0]), np.sin(np.sort(series[0]))
+    gp = jc.GP(kernels.Matern32(), 0.01, solver=solvers.Inducing(SIZE))
+    result = jc.predict(jc.update(jc.posterior(gp, X[:10], y[:10]), X[10:], y[10:]), series[3])
+    assert_close(result.mean, dense(gp.kernel, np.full(SIZE, 0.01), None, X, y, series[3])[1])
+
+
+def test_the_default_solver_takes_a_long_series_with_next_to_no_noise():
+    X = np.linspace(0, 100, 700)
+    post = jc.posterior(jc.GP(kernels.Matern52(500.0), 1e-14), X, X / 100)
+    assert_close(jc.predict(post, [33.3]).mean, np.array([0.333]), tolerance=1e-5)
+
+
+def test_each_output_has_its_own_trend():
+    x, output = np.tile(np.linspace(0, 1, 10), 2), np.repeat([0, 1], 10)
+    gp = jc.GP(kernels.RBF(0.1, dims=0) * kernels.Coregional(2), 0.01, jc.Trend(1))
+    post = jc.posterior(gp, np.column_stack([x, output]), np.where(output, 1000 - x, 3 * x))
+    assert_close(jc.predict(post, [[10, 0], [10, 1]]).mean, np.array([30, 990]))

@@ -1,10 +1,13 @@
 """What every form of covariance can do."""
 
 import abc
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxcond.errors import checked, poison, report, report_doubt
 from jaxcond.inputs import as_floats
@@ -12,6 +15,10 @@ from jaxcond.linalg.indices import Indices
 from jaxcond.linalg.products import symmetrize
 from jaxcond.linalg.validity import Fault, inspect
 from jaxcond.module import Module
+from jaxcond.precision import in_precision
+
+# Returns standard normal numbers of a given shape.
+Normal = Callable[[tuple[int, ...]], Array]
 
 
 class Evidence(NamedTuple):
@@ -31,6 +38,10 @@ class Covariance(Module):
     def shape(self) -> tuple[int, ...]:
         """The batch shape, followed by the number of coordinates."""
 
+    @property
+    def dtype(self) -> Any:
+        return jax.tree.leaves(self)[0].dtype
+
     @abc.abstractmethod
     def as_matrix(self) -> Float[Array, "*batch d d"]: ...
 
@@ -47,7 +58,7 @@ class Covariance(Module):
 
     def read(self, name: str) -> Array:
         """Call `variance` or `as_matrix` from outside any `checked` function."""
-        return _read(self, name=name)
+        return in_precision(functools.partial(_read, name=name), self, like=self, keep=False)
 
 
 _read = checked(lambda covariance, name: getattr(covariance, name)(), static=("name",))
@@ -91,7 +102,7 @@ class Structure(Covariance):
         """Return each coordinate's error and variance given the others, and contradictions."""
 
     @abc.abstractmethod
-    def draw(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    def draw(self, normal: Normal, shape: tuple[int, ...]) -> Array:
         """Return zero-mean samples. `shape` ends with the batch shape."""
 
     def settled(self) -> "Structure":

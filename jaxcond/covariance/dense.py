@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
-from jaxcond.covariance.base import Evidence, Structure, as_square, inspected, report_fault
+from jaxcond.covariance.base import Evidence, Normal, Structure, as_square, inspected, report_fault
 from jaxcond.errors import is_first_attempt, poison, report
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.factoring import Results, Trust
@@ -107,8 +107,8 @@ class Square(Structure):
         gain, weights = aligned(jnp.where(determined, 0, scale / precision), results["weights"])
         return gain * weights, gain * unit, results["contradictory"]
 
-    def draw(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-        noise = jax.random.normal(key, (*shape, self.shape[-1]), self.matrix.dtype)
+    def draw(self, normal: Normal, shape: tuple[int, ...]) -> Array:
+        noise = normal((*shape, self.shape[-1]))
         return matvec(self.root(), noise)
 
 

@@ -1,10 +1,11 @@
 """The covariance of imputed rows, which is built only if it is read."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, PRNGKeyArray
+from jaxtyping import Array, Bool
 
-from jaxcond.covariance.base import Covariance, Structure
+from jaxcond.covariance.base import Covariance, Normal, Structure
 from jaxcond.errors import checked
+from jaxcond.precision import in_precision
 
 
 class Imputed(Covariance):
@@ -24,14 +25,14 @@ class Imputed(Covariance):
         return self.prior.variance_given(self.observed)
 
     def settled(self) -> Structure:
-        return _settle(self)
+        return in_precision(_settle, self, like=self)
 
     def sampler(self) -> "Imputed":
         return self
 
-    def draw(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    def draw(self, normal: Normal, shape: tuple[int, ...]) -> Array:
         # Matheron's rule: what the observed part of a prior draw does not explain.
-        draws = self.prior.draw(key, shape)
+        draws = self.prior.draw(normal, shape)
         centre = jnp.zeros(draws.shape[-1], draws.dtype)
         return draws - self.prior.complete(self.observed, draws, centre)[0]
 

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
-from jaxcond.covariance.base import Evidence, Structure
+from jaxcond.covariance.base import Evidence, Normal, Structure
 from jaxcond.errors import poison, report
 from jaxcond.inputs import as_floats
 from jaxcond.linalg.indices import Indices
@@ -131,9 +131,9 @@ class LowRank(Structure):
         variance, pull = aligned(variance, pull / 2)
         return variance * pull, variance, jnp.zeros(pull.shape[:-1], bool)
 
-    def draw(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    def draw(self, normal: Normal, shape: tuple[int, ...]) -> Array:
         size, rank = self.factor.shape[-2:]
-        noise = jax.random.normal(key, (*shape, size + rank), self.factor.dtype)
+        noise = normal((*shape, size + rank))
         positive = self.diagonal > 0  # the square root has no derivative at zero
         deviation = jnp.where(positive, jnp.sqrt(jnp.where(positive, self.diagonal, 1)), 0)
         own = jnp.multiply(*aligned(deviation, noise[..., :size]))

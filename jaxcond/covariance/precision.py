@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
-from jaxcond.covariance.base import Evidence, Structure, as_square, inspected
+from jaxcond.covariance.base import Evidence, Normal, Structure, as_square, inspected
 from jaxcond.covariance.dense import Square, invert, reported
 from jaxcond.errors import poison, report
 from jaxcond.linalg.elimination import eliminate
@@ -50,8 +49,8 @@ class Precision(Square):
         variance, pull = aligned(poison(1 / diagonal(matrix), flat, 1), matvec(matrix, residual))
         return variance * pull, variance, jnp.zeros(pull.shape[:-1], bool)
 
-    def draw(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-        noise = jax.random.normal(key, (*shape, self.shape[-1]), self.matrix.dtype)
+    def draw(self, normal: Normal, shape: tuple[int, ...]) -> Array:
+        noise = normal((*shape, self.shape[-1]))
         return matvec(_factor(self.matrix, ["inverse_root"])["inverse_root"], noise)
 
 

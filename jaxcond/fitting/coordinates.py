@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jaxcond.errors import collecting
 from jaxcond.fitting.descent import Vector
+from jaxcond.fitting.regression import MAX_REGRESSED, regress
 from jaxcond.fitting.scales import typical_values
 from jaxcond.gp.likelihood import likelihood
 from jaxcond.gp.means import at_points
 from jaxcond.gp.model import GP, Rows
 from jaxcond.inputs import is_float, promote
+from jaxcond.linalg.products import matvec
 from jaxcond.linalg.tolerances import epsilon, resolution
 from jaxcond.module import Module
 from jaxcond.parameters import parameters
@@ -51,6 +53,7 @@ class Space(Module):
     gp: GP
     origin: Vector
     unit: Vector
+    axes: Float[Array, "k k"]  # replace the units of the coordinates that are `regressed`
     free: tuple[str, ...] = eqx.field(static=True)
 
     def entries(self) -> list[Any]:
@@ -59,8 +62,19 @@ class Space(Module):
             p for p in parameters(self.gp) if p.path in self.free for _ in range(np.size(p.value))
         ]
 
+    def regressed(self) -> np.ndarray:
+        """Return the coordinates of a callable mean's parameters, unless they are too many."""
+        own = [p.path.startswith("mean.") and not (p.positive or p.units) for p in self.entries()]
+        return np.flatnonzero(own if sum(own) <= MAX_REGRESSED else [])
+
     def model(self, point: Vector) -> GP:
-        values, leaves, start = self.origin[: len(point)] + self.unit[: len(point)] * point, [], 0
+        moves = self.unit * point
+        if len(self.axes):
+            moves = moves.at[self.regressed()].set(matvec(self.axes, point[self.regressed()]))
+        return self.with_values(self.origin + moves)
+
+    def with_values(self, values: Vector) -> GP:
+        leaves, start = [], 0
         for path, value, positive, _, _ in parameters(self.gp):
             if path in self.free:
                 part = values[start : start + jnp.size(value)].reshape(jnp.shape(value))
@@ -75,8 +89,8 @@ class Space(Module):
 
 
 @functools.partial(jax.jit, static_argnames="free")
-def coordinates(gp: GP, rows: Rows, free: tuple[str, ...]) -> tuple[Vector, Vector, Vector]:
-    """Return the origin and the unit of the coordinates, and the model's own point."""
+def coordinates(gp: GP, rows: Rows, free: tuple[str, ...]) -> tuple[Space, Vector]:
+    """Return the coordinates of the leaves in `free`, and the model's own point."""
     gp, rows = promote(gp, rows)
     parts = [jnp.zeros((3, 0), rows.X.dtype)]
     for p, (typical, unit) in zip(parameters(gp), typical_values(gp, rows, set(free)), strict=True):
@@ -87,7 +101,15 @@ def coordinates(gp: GP, rows: Rows, free: tuple[str, ...]) -> tuple[Vector, Vect
                 value = jnp.where(value == 0, typical, jnp.log(value))
             parts.append(jnp.stack([typical, unit, (value - typical) / unit]).reshape(3, -1))
     origin, unit, point = jnp.hstack(parts).astype(rows.X.dtype)
-    return origin, unit, point
+    space = Space(gp, origin, unit, jnp.eye(0, dtype=unit.dtype), free)
+    if not len(own := space.regressed()):
+        return space, point
+
+    def mean(values: Vector, X: Array) -> Array:
+        return at_points(space.with_values((origin + unit * point).at[own].set(values)).mean, X)
+
+    centre, axes, given = regress(mean, origin[own], rows)
+    return Space(gp, origin.at[own].set(centre), unit, axes, free), point.at[own].set(given)
 
 
 class Loss(Module):
@@ -97,6 +119,7 @@ class Loss(Module):
     rows: Rows
     start: Vector  # the walls never exclude it
     objective: Callable[..., Array] | None = eqx.field(static=True, default=None)
+    weight: Any = None  # brings an objective in tiny units up to the size of a log-likelihood
 
     def __call__(self, point: Vector) -> Array:
         gp, rows = promote(self.space.model(point), self.rows)
@@ -106,7 +129,12 @@ class Loss(Module):
         else:
             whole = gp if rows.noise is None else eqx.tree_at(lambda gp: gp.noise, gp, rows.noise)
             score = jnp.asarray(self.objective(whole, rows.X, rows.y), point.dtype).reshape(())
+            score *= self.weight
         return self.penalty(point) - score
+
+    def scores(self, values: Any) -> Any:
+        """Return the objective, in its own units, for these values of the loss."""
+        return -values if self.weight is None else -values / self.weight
 
     def resident(self) -> "Loss":
         """Put the host's arrays on the device once, instead of at every evaluation."""

@@ -1,10 +1,12 @@
 """The mean and covariance of a table with gaps, by EM with Anderson's acceleration."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 from jaxtyping import Array
 
 from jaxcond.fitting.result import Fit
@@ -14,11 +16,12 @@ from jaxcond.gaussian.distribution import Gaussian
 from jaxcond.linalg.masked_sums import MaskedSums, masked_sums
 from jaxcond.linalg.products import gram_of
 from jaxcond.linalg.subsets import inverts_safely
-from jaxcond.linalg.tolerances import epsilon
+from jaxcond.linalg.tolerances import epsilon, rank_tolerance
 
 MEMORY = 20
-# Below this many entries in all the rows' padded matrices, a fit ends before subsets would compile.
-MIN_SUBSET_ENTRIES = 2**23
+# Factoring padded matrices with this many entries in all takes as long as compiling the subsets.
+MIN_SUBSET_ENTRIES = 2**27
+USUAL_STEPS = 16
 USE_RANK = "Pass `rank=` to fit a factor model, which needs fewer rows."
 
 
@@ -31,15 +34,16 @@ def fit_dense(table: Table, steps: int, bar: Any) -> Fit:
             f"{rows} rows cannot determine the covariance of {varying.sum()} columns. {USE_RANK}"
         )
     # The likelihood is unbounded at a singular covariance, so eigenvalues stop at this floor.
-    floor, tolerance = epsilon(dtype) ** 0.45, 10 * epsilon(dtype) ** 0.52
+    floor = min(100 * rank_tolerance(size, dtype), _small(dtype))
     trial = best = np.vstack([np.zeros(size), np.eye(size)])
     points: list[np.ndarray] = []
     images: list[np.ndarray] = []
-    history, converged = [-np.inf], False
+    history, converged, least = [-np.inf], False, 1.0
     while len(history) <= steps and not converged:
-        score, image = _em_step(table, trial, max(rows, 1))
+        score, image = _em_step(table, trial, max(rows, 1), max(USUAL_STEPS, 2 * len(history)))
         bar.update()
-        if len(points) > 1 and not score >= history[-1] - 1e-3 - 100 * epsilon(dtype) * abs(score):
+        rounding = 1e-3 + epsilon(dtype) * (100 * abs(history[-1]) + rows / least)
+        if len(points) > 1 and not score >= history[-1] - rounding:
             del points[:-1], images[:-1]  # the extrapolation overshot: go on from a plain step
             trial = images[-1]
             history.append(history[-1])
@@ -47,25 +51,27 @@ def fit_dense(table: Table, steps: int, bar: Any) -> Fit:
         best, points = trial, [*points[-MEMORY:], trial]
         images = [*images[-MEMORY:], _floored(image, floor)]
         history.append(score)
-        trial = _floored(_extrapolate(np.array(points), np.array(images)), floor)
+        least, measure = _measure(best[1:], dtype)
+        moves = measure(np.array(images) - np.array(points))
+        trial = _floored(_extrapolate(moves, np.array(images)), floor)
         # The extrapolated step estimates the distance to the optimum, where a plain one is short.
-        converged = max(abs(trial - best).max(), abs(images[-1] - best).max()) < tolerance
+        distance = max(abs(measure(trial - best)).max(), abs(moves[-1]).max())
+        converged = distance < 10 * epsilon(dtype) ** 0.52
     gaussian = Gaussian(best[0].astype(dtype), best[1:].astype(dtype))
     notes = _notes(table, best[1:], floor)
     return Fit(gaussian, history[-1], converged, np.array(history[1:]), notes)
 
 
-def _em_step(table: Table, point: np.ndarray, rows: int) -> tuple[float, np.ndarray]:
+def _em_step(table: Table, point: np.ndarray, rows: int, steps: int) -> tuple[float, np.ndarray]:
     """Return the log-likelihood, and the moments of the table as this point would impute it."""
     mean, cov, dtype = point[0], point[1:], table.scale.dtype
-    large = len(cov) > 2 and rows * cov.size >= MIN_SUBSET_ENTRIES
+    large = len(cov) > 2 and steps * rows * cov.size >= MIN_SUBSET_ENTRIES
     subsets = large and inverts_safely(np.diag(cov), np.diag(np.linalg.inv(cov)), dtype)
     sums = table.total(STEP_SUMS[bool(subsets)], point.astype(dtype))
     values = table.counts[table.scale > 0].sum()
     score = -(sums.log_determinant + sums.quadratic + LOG_2PI * values) / 2
-    shift = cov @ sums.weights / rows
-    change = cov @ sums.excess @ cov / rows - np.outer(shift, shift)
-    return score, np.vstack([mean + shift, cov + change])
+    shift = sums.shift / rows
+    return score, np.vstack([mean + shift, cov + sums.excess / rows - np.outer(shift, shift)])
 
 
 def _sums(subsets: bool, rows: Array, point: Array) -> MaskedSums:
@@ -75,9 +81,22 @@ def _sums(subsets: bool, rows: Array, point: Array) -> MaskedSums:
 STEP_SUMS = {subsets: functools.partial(_sums, subsets) for subsets in (False, True)}
 
 
-def _extrapolate(points: np.ndarray, images: np.ndarray) -> np.ndarray:
-    """Mix the recent images so that the same mix of their steps is least."""
-    steps = (images - points).reshape(len(points), -1)
+def _small(dtype: Any) -> float:
+    """Return the eigenvalue of a correlation matrix below which rounding starts to show."""
+    return epsilon(dtype) ** 0.45
+
+
+def _measure(cov: np.ndarray, dtype: Any) -> tuple[float, Callable[[np.ndarray], np.ndarray]]:
+    """Return the least eigenvalue, and a map under which a move counts along the thin axes too."""
+    values, vectors = np.linalg.eigh(cov)
+    whitening = vectors / np.sqrt(np.maximum(values, _small(dtype)))
+    left = scipy.linalg.block_diag(1, whitening.T)
+    return values[0], lambda moves: left @ moves @ whitening
+
+
+def _extrapolate(moves: np.ndarray, images: np.ndarray) -> np.ndarray:
+    """Mix the recent images so that the same mix of the moves to them is least."""
+    steps = moves.reshape(len(moves), -1)
     changes = steps[:-1] - steps[-1]
     weights = np.linalg.lstsq(changes.T, -steps[-1], rcond=1e-10)[0]
     return images[-1] + np.tensordot(weights, images[:-1] - images[-1], 1)
@@ -102,16 +121,19 @@ def _pair_counts(rows: Array) -> Array:
 def _notes(table: Table, cov: np.ndarray, floor: float) -> tuple[str, ...]:
     notes, varying = [], table.scale > 0
     values, vectors = np.linalg.eigh(cov)
+    thin, flat = (
+        np.linalg.norm(vectors[:, values < 2 * limit], axis=1) > 1e-2
+        for limit in (_small(table.scale.dtype), floor)
+    )
     # Any few rows lie in some plane. Only a plane that many rows share is a fact about the data.
-    involved = np.linalg.norm(vectors[:, values < 2 * floor], axis=1) > 1e-2
-    if involved.any():
-        if table.total(_rows_with, involved, True) <= involved.sum():
-            raise ValueError(
-                "The likelihood has no maximum: too few rows hold the columns "
-                f"{np.flatnonzero(involved).tolist()} together. {USE_RANK}"
-            )
+    if thin.any() and table.total(_rows_with, thin, True) <= thin.sum():
+        raise ValueError(
+            "The likelihood has no maximum: too few rows hold the columns "
+            f"{np.flatnonzero(thin).tolist()} together. {USE_RANK}"
+        )
+    if flat.any():
         notes.append(
-            f"The columns {np.flatnonzero(involved).tolist()} obey an exact linear relation. Its "
+            f"The columns {np.flatnonzero(flat).tolist()} obey an exact linear relation. Its "
             f"variance is held at {floor:.0e} of theirs, where the likelihood would be unbounded."
         )
     apart = np.argwhere((table.total(_pair_counts) == 0) & varying & varying[:, None])

@@ -13,9 +13,9 @@ from jaxtyping import Array
 from jaxcond.errors import is_eager
 from jaxcond.fitting.result import Fit, progress_bar
 from jaxcond.fitting.runs import Task, fit_on_host, traced_fit
-from jaxcond.fitting.scales import output_roles
 from jaxcond.gp.means import PerOutput
 from jaxcond.gp.model import GP, Rows, as_problem, ready
+from jaxcond.kernels.nonstationary import find_outputs
 from jaxcond.precision import in_precision
 
 STEPS, FIRST_ORDER_STEPS = 500, 2000
@@ -76,7 +76,8 @@ def fit(
 def _per_output(gp: GP, rows: Rows, fixed: tuple[str, ...]) -> GP:
     """Outputs in different units cannot share a mean or a noise."""
     changes: dict[str, Any] = {}
-    for column, count in output_roles(gp, rows.X.shape[1])[:1]:
+    if outputs := find_outputs(gp.kernel, np.arange(rows.X.shape[1])):
+        column, count = outputs
         for name in {"noise", "mean"} - set(fixed):
             if isinstance(value := getattr(gp, name), float | np.ndarray | np.floating | jax.Array):
                 changes[name] = PerOutput(value * np.ones(count, rows.X.dtype), column)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxcond.errors import collecting, poison
-from jaxcond.fitting.coordinates import Loss, Space, coordinates, evaluate, free_paths
+from jaxcond.fitting.coordinates import Loss, coordinates, evaluate, free_paths
 from jaxcond.fitting.descent import Custom, Run, State, minimize
 from jaxcond.fitting.diagnosis import IDLE, diagnose
 from jaxcond.fitting.lbfgs import LBFGS
@@ -40,9 +40,13 @@ class Task:
     objective: Any
 
     def loss(self, gp: GP, rows: Rows) -> Loss:
-        free = free_paths(gp, self.fixed)
-        origin, unit, start = coordinates(gp, rows, free)
-        return Loss(Space(gp, origin, unit, free), rows, start, self.objective).resident()
+        space, start = coordinates(gp, rows, free_paths(gp, self.fixed))
+        if self.objective is None:
+            return Loss(space, rows, start).resident()
+        loss = Loss(space, rows, start, self.objective, np.ones((), start.dtype)).resident()
+        value, slope = evaluate(loss, start)
+        size = (abs(value) + abs(slope).sum()) / len(rows.y)
+        return dataclasses.replace(loss, weight=1 / jnp.where((size > 0) & (size < 1), size, 1))
 
     def method(self, loss: Loss, root: Any = None) -> Any:
         count = len(loss.rows.y)
@@ -78,7 +82,7 @@ def fit_on_host(task: Task, starts: int | None, bar: Any, given: GP, rows: Rows)
     if task.objective is not None:
         score = checked_likelihood(model, filled)
     notes = diagnose(loss, best.point, float(score), float(noise_deficit))
-    return Fit(model, score, bool(best.converged), -best.history, notes)
+    return Fit(model, score, bool(best.converged), loss.scores(best.history), notes)
 
 
 def _polish(task: Task, loss: Loss, optima: list[Optimum], bar: Any) -> Run:
@@ -113,11 +117,13 @@ def traced_fit(task: Task, gp: GP, rows: Rows) -> Fit:
         loss = task.loss(gp, rows)
         function = functools.partial(evaluate, loss)
         best = minimize(function, task.method(loss), loss.start, task.steps)
-        failed = jnp.isinf(best.value)
+        failed = jnp.isinf(best.value) | jnp.isnan(rows.y).all()
         model, penalty, _ = _finish(loss, poison(best.point, failed))
         with collecting():
             score = penalty - best.value if task.objective is None else likelihood(model, rows)
-        return Fit(model, poison(score, failed), best.converged, -best.history)
+        return Fit(
+            model, poison(score, failed), best.converged & ~failed, loss.scores(best.history)
+        )
 
     entries = len(rows.y) ** 2 if isinstance(gp.solver, Exact) else 64 * len(rows.y)
     return chunked_under_vmap(run, 1 if tuning().loops_are_cheap else block_rows(entries))(gp, rows)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from jaxcond.gp.means import PerOutput, Trend, at_points
 from jaxcond.gp.model import GP, Rows
 from jaxcond.kernels.base import Kernel, Product, Sum
-from jaxcond.kernels.nonstationary import Coregional
+from jaxcond.kernels.nonstationary import Coregional, find_outputs
 from jaxcond.parameters import Parameter, parameters
 
 
@@ -55,19 +55,11 @@ def role_of(parameter: Parameter, found: list[Role]) -> Role | None:
     return next((role for role in found if parameter.path.startswith(f"{role.path}.")), None)
 
 
-def output_roles(gp: GP, columns: int) -> list[tuple[int, int]]:
-    """Return the column and the number of outputs of each `Coregional` kernel."""
-    found = roles(gp.kernel, np.arange(columns), set())
-    return [
-        (int(r.columns[0]), len(r.kernel.mixing)) for r in found if isinstance(r.kernel, Coregional)
-    ]
-
-
 def typical_values(gp: GP, rows: Rows, free: set[str]) -> list[tuple[Any, Any]]:
     """Return each leaf's typical value, and the size of a typical change if it is not positive."""
     present = ~jnp.isnan(rows.y)
-    outputs = output_roles(gp, rows.X.shape[1])
-    column, count = outputs[0] if outputs else (0, 1)
+    outputs = find_outputs(gp.kernel, np.arange(rows.X.shape[1]))
+    column, count = outputs or (0, 1)
     member = rows.X[:, column, None] == jnp.arange(count)[None]
     groups = present[:, None] & (member | (not outputs))
     level = _average(rows.y[:, None], groups)

@@ -41,6 +41,9 @@ def candidates(space: Space, rows: Rows, count: int) -> tuple[np.ndarray, np.nda
     found = list(roles(space.gp.kernel, np.arange(X.shape[1]), set(space.free)))
     points, scaling = np.zeros((count, len(entries))), np.zeros(len(entries))
 
+    # Some candidates take the scale of the whole data, some that of their crowded parts.
+    nearness = np.random.default_rng(1).uniform(-0.5, 1.5, (count, 1)).clip(0, 1)
+
     def spread(low: float, high: float) -> np.ndarray:
         return rng.permutation(np.linspace(low, high, count))[:, None]
 
@@ -63,9 +66,21 @@ def candidates(space: Space, rows: Rows, count: int) -> tuple[np.ndarray, np.nda
         elif role is not None and parameter.units == "input":
             finest = -np.log(max(2, len(y))) / len(role.columns) - 1 / len(role.columns) ** 0.5
             points[:, own] = spread(finest + 1.5 / len(role.columns), 1) + jitter * (len(own) > 1)
+            points[:, own] += nearness * _crowding(X[:, role.columns], len(own) > 1)
         elif role is not None:
             points[:, own] = 0.7 * jitter
     return points, scaling
+
+
+def _crowding(X: np.ndarray, per_column: bool) -> np.ndarray:
+    """Return the log of the share of the spread that is left without the wide gaps in the data."""
+    gaps = [np.diff(np.unique(column)) for column in X.T]
+    # Evenly scattered points fill about two standard deviations at their median gap.
+    filled = np.array([np.median(each) * len(each) / 2 if len(each) else 0 for each in gaps])
+    spread = X.std(0)
+    if not per_column:
+        filled, spread = (np.sum(x**2, keepdims=True) ** 0.5 for x in (filled, spread))
+    return np.log(np.clip(filled / np.where(filled > 0, spread, 1) + (filled == 0), 1e-6, 1))
 
 
 def _periods(x: np.ndarray, y: np.ndarray) -> list[float]:

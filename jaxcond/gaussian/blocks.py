@@ -11,6 +11,7 @@ from jaxcond.errors import checked
 from jaxcond.gaussian.selection import Selection, select
 from jaxcond.inputs import as_floats, promote
 from jaxcond.linalg.indices import Indices
+from jaxcond.precision import in_precision
 
 
 class Blocks(NamedTuple):
@@ -37,7 +38,8 @@ def partition(cov: Any, observed: Any) -> Blocks:
 def schur_complement(cov: Any, observed: Any) -> Float[Array, "*batch u u"]:
     """Return Σ_uu − Σ_uo Σ_oo⁻¹ Σ_ou, for arguments as in `partition`. Σ_oo may be singular."""
     cov = as_square(cov, "cov")
-    return _schur_complement(cov, select(observed, cov.shape[-1]))
+    selection = select(observed, cov.shape[-1])
+    return in_precision(_schur_complement, cov, selection, like=cov, keep=False)
 
 
 def block_inverse(blocks: Blocks) -> Blocks:
@@ -52,7 +54,7 @@ def block_inverse(blocks: Blocks) -> Blocks:
             f"`ou` and `uo` must have shapes (..., {o}, {u}) and (..., {u}, {o}), "
             f"but have shapes {blocks.ou.shape} and {blocks.uo.shape}."
         )
-    return _block_inverse(blocks)
+    return in_precision(_block_inverse, blocks, like=blocks, keep=False)
 
 
 def _blocks(matrix: Array, o: Indices, u: Indices) -> Blocks:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from jaxcond.covariance.base import Structure
@@ -56,7 +57,11 @@ def impute(gaussian: Gaussian, x: Any) -> Gaussian:
         variance 0. Its `mean`, `variance` and samples never build a covariance for each row.
     """
     mean, structure = parts(gaussian)
-    return on_data(_impute, mean, structure, as_vectors(x, "x", mean))
+    result = on_data(_impute, mean, structure, as_vectors(x, "x", mean))
+    if structure.dtype != np.float64:
+        return result
+    # The covariance is computed when it is read, so the model must keep its digits until then.
+    return Gaussian(result.mean, Imputed(structure, result.structure.observed))
 
 
 def leave_one_out(gaussian: Gaussian, x: Any) -> Marginals:

@@ -5,6 +5,7 @@ import math
 import operator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -51,19 +52,22 @@ def log_density(gaussian: Gaussian, x: Any, observed: Any = None) -> Float[Array
 def sample(key: PRNGKeyArray, gaussian: Gaussian, shape: Any = ()) -> Float[Array, "*shape d"]:
     """Return samples of shape `shape + batch + (D,)`, differentiable in the mean and covariance."""
     shape = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
-    return _sample(key, gaussian.mean, gaussian.structure.sampler(), shape=shape)
+    mean, structure = gaussian.mean, gaussian.structure.sampler()
+    # Drawn in the result's dtype, a key's numbers are the same inside and outside a trace.
+    dtype = jax.dtypes.canonicalize_dtype(np.promote_types(mean.dtype, structure.dtype))
+    return on_data(functools.partial(_sample, shape=shape, dtype=dtype), mean, structure, key)
 
 
 def entropy(gaussian: Gaussian) -> Float[Array, "*batch"]:
     """Return ½ log det(2πe Σ). For a singular Σ, this is the entropy on its support."""
-    return _entropy(*parts(gaussian))
+    return on_data(_entropy, *parts(gaussian))
 
 
 def kl_divergence(p: Gaussian, q: Gaussian) -> Float[Array, "*batch"]:
     """Return KL(p ‖ q), which is infinite if the two have different supports."""
     first, second = parts(p), parts(q)
     broadcast_batch(q.mean, "q.mean", p.mean.shape)
-    return _kl_divergence(*first, *second)
+    return on_data(_kl_divergence, *first, *second)
 
 
 def mutual_information(gaussian: Gaussian, a: Any, b: Any) -> Float[Array, "*batch"]:
@@ -76,7 +80,7 @@ def mutual_information(gaussian: Gaussian, a: Any, b: Any) -> Float[Array, "*bat
     sets = [select(a, size), select(b, size)]
     library: Any = jnp if is_traced(a, b) else np
     both = select(library.concatenate([each.chosen.positions() for each in sets]), size)
-    return _mutual_information(mean, structure, [*sets, both])
+    return on_data(_mutual_information, mean, structure, [*sets, both])
 
 
 @checked
@@ -99,10 +103,16 @@ def _report_point(mean: Array, x: Array, observed: Array | None) -> Array:
     return jnp.logical_or(*aligned(report_mean(mean), gaps))
 
 
-@functools.partial(checked, static=("shape",))
-def _sample(key: PRNGKeyArray, mean: Array, structure: Any, shape: tuple[int, ...]) -> Array:
+@functools.partial(checked, static=("shape", "dtype"))
+def _sample(
+    mean: Array, structure: Any, key: PRNGKeyArray, shape: tuple[int, ...], dtype: Any
+) -> Array:
     mean, structure = promote(mean, structure)
-    draws = structure.draw(key, shape + mean.shape[:-1])
+
+    def normal(shape: tuple[int, ...]) -> Array:
+        return jax.random.normal(key, shape, dtype).astype(mean.dtype)
+
+    draws = structure.draw(normal, shape + mean.shape[:-1])
     return jnp.add(*aligned(poison(mean, report_mean(mean), 1), draws))
 
 

@@ -16,6 +16,8 @@ from jaxcond.inputs import as_floats
 from jaxcond.module import Module
 from jaxcond.precision import in_precision
 
+_FLOATS = np.float32, np.float64
+
 
 class Gaussian(Module):
     """A multivariate Gaussian, or a batch of them.
@@ -36,7 +38,7 @@ class Gaussian(Module):
     def __init__(self, mean: Any, cov: Any) -> None:
         self.structure = cov if isinstance(cov, Covariance) else Dense(cov)
         is_number = type(mean) in (int, float)
-        dtype = _dtype(self.structure)
+        dtype = self.structure.dtype
         mean = np.asarray(mean, dtype) if is_number else as_floats(mean, "mean", dtype)
         shape = self.structure.shape
         if mean.ndim:
@@ -64,11 +66,13 @@ class Gaussian(Module):
         """The inverse of the covariance matrix."""
         if isinstance(self.structure, Precision):
             return self.structure.matrix
-        return _precision(self.structure.settled())
+        structure = self.structure.settled()
+        return in_precision(_precision, structure, like=structure, keep=False)
 
     def factored(self) -> "Gaussian":
         """Return the same Gaussian in Cholesky form, for repeated densities and samples."""
-        return Gaussian(self.mean, Cholesky(_root(self.structure.settled())))
+        structure = self.structure.settled()
+        return Gaussian(self.mean, Cholesky(in_precision(_root, structure, like=structure)))
 
 
 class Marginals(NamedTuple):
@@ -85,13 +89,17 @@ def parts(gaussian: Gaussian) -> tuple[Array, Structure]:
     return gaussian.mean, gaussian.structure.settled()
 
 
-def on_data(function: Callable[..., Any], mean: Array, structure: Structure, *data: Any) -> Any:
+def on_data(function: Callable[..., Any], mean: Array, structure: Covariance, *data: Any) -> Any:
     """Call `function`, which returns JAX's default dtype.
 
-    A float64 model on the host, such as `fit_gaussian` returns, is applied in float64. Rounding it
-    first would lose the digits of a column with a large offset.
+    A float64 model on the host, such as `fit_gaussian` returns, is applied in float64, unless it
+    meets data that are float32 or a mean that is. Rounding it first would lose the digits of a
+    column with a large offset.
     """
-    like = data if _dtype(structure) == np.float64 else None
+    like: Any = None
+    if structure.dtype == np.float64:
+        arrays = [x for x in jax.tree.leaves(data) if getattr(x, "dtype", None) in _FLOATS]
+        like = structure if not arrays else arrays if mean.dtype == np.float64 else None
     return in_precision(function, mean, structure, *data, like=like, keep=False)
 
 
@@ -139,10 +147,6 @@ def report_contradiction(contradictory: Array) -> Array:
         "an exact constraint, and they do not. If they are noisy, add that noise to the "
         "covariance.",
     )
-
-
-def _dtype(structure: Covariance) -> Any:
-    return jax.tree.leaves(structure)[0].dtype
 
 
 @checked

@@ -14,6 +14,7 @@ from jaxcond.errors import checked, is_first_attempt, poison, report
 from jaxcond.gaussian.distribution import (
     Gaussian,
     as_vectors,
+    on_data,
     parts,
     report_contradiction,
     report_mean,
@@ -44,7 +45,7 @@ def affine(gaussian: Gaussian, matrix: Any, offset: Any = 0, noise: Any = 0) -> 
     offset = as_parameter(offset, "offset")
     if np.ndim(offset):
         offset = as_vectors(offset, "offset", mean, matrix.shape[-2])
-    return _affine(mean, structure, matrix, offset, noise)
+    return on_data(_affine, mean, structure, matrix, offset, noise)
 
 
 def observe(gaussian: Gaussian, matrix: Any, values: Any, noise: Any = 0) -> Gaussian:
@@ -56,7 +57,7 @@ def observe(gaussian: Gaussian, matrix: Any, values: Any, noise: Any = 0) -> Gau
     mean, structure = parts(gaussian)
     matrix, noise = _as_map(mean, matrix, noise)
     values = as_vectors(values, "values", mean, matrix.shape[-2])
-    return _observe(mean, structure, matrix, values, noise)
+    return on_data(_observe, mean, structure, matrix, values, noise)
 
 
 def _as_map(mean: Array, matrix: Any, noise: Any) -> tuple[Array, Any]:

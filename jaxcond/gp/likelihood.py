@@ -32,8 +32,8 @@ def log_marginal_likelihood(gp: GP, X: Any, y: Any) -> Float[Array, ""]:
 
 def likelihood(gp: GP, rows: Rows) -> Float[Array, ""]:
     """Return the log marginal likelihood of a model and rows that are `ready`."""
-    gp, rows = promote(gp, rows)
-    data, bad = to_data(gp, rows, frame_of(rows.X, rows.y, ~jnp.isnan(rows.y)))
+    gp, (X, y, _) = promote(gp, rows)
+    data, bad = to_data(gp, rows, frame_of(X, y))
     bad |= gp.solver.report_data(data)
     score, unresolved = gp.solver.score(gp.kernel, data)
     count = jnp.sum(data.present, dtype=jnp.int32)

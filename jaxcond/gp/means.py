@@ -8,17 +8,20 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxcond.inputs import as_floats, as_parameter
+from jaxcond.kernels.nonstationary import find_outputs
 
 
 class Trend(eqx.Module):
     """A polynomial mean whose coefficients are integrated out under a flat prior.
 
     Degree 0 is ordinary kriging, and higher degrees are universal kriging. The likelihood is then
-    the restricted one, and predictions include the uncertainty of the coefficients.
+    the restricted one, and predictions include the uncertainty of the coefficients. With a
+    `Coregional` kernel, each output has a polynomial of its own.
     """
 
     degree: int = eqx.field(default=0, static=True, converter=operator.index)
@@ -60,6 +63,7 @@ class Frame(NamedTuple):
     centre: Float[Array, " d"]
     radius: Float[Array, " d"]
     level: Float[Array, ""]  # of the targets
+    spread: Float[Array, ""]
 
 
 def as_mean(value: Any) -> Any:
@@ -85,21 +89,28 @@ def at_points(value: Any, X: Float[Array, "n d"]) -> Float[Array, " n"]:
     return values.reshape(len(X))
 
 
-def frame_of(X: Float[Array, "n d"], y: Float[Array, " n"], present: Bool[Array, " n"]) -> Frame:
-    low, high = X.min(0), X.max(0)
-    level = jnp.sum(jnp.where(present, y, 0)) / jnp.maximum(1, present.sum()).astype(y.dtype)
-    return lax.stop_gradient(
-        Frame((low + high) / 2, jnp.where(high > low, (high - low) / 2, 1), level)
-    )
+def frame_of(X: Float[Array, "n d"], y: Float[Array, " n"]) -> Frame:
+    low, high, present = X.min(0), X.max(0), ~jnp.isnan(y)
+    count = jnp.maximum(1, present.sum()).astype(y.dtype)
+    level = jnp.sum(jnp.where(present, y, 0)) / count
+    spread = jnp.max(jnp.where(present, abs(y - level), 0))
+    radius = jnp.where(high > low, (high - low) / 2, 1)
+    return lax.stop_gradient(Frame((low + high) / 2, radius, level, spread))
 
 
-def prior_mean(mean: Any, frame: Frame, X: Float[Array, "n d"]) -> tuple[Array, Array]:
-    """Return the known part of the mean, and the basis functions of the unknown part."""
-    if not isinstance(mean, Trend):
-        return at_points(mean, X), X[:, :0]
+def prior_mean(gp: Any, frame: Frame, X: Float[Array, "n d"]) -> tuple[Array, Array]:
+    """Return the known part of the model's mean, and the basis functions of the unknown part."""
+    if not isinstance(gp.mean, Trend):
+        return at_points(gp.mean, X), X[:, :0]
+    outputs = find_outputs(gp.kernel, np.arange(X.shape[1]))
+    columns = [j for j in range(X.shape[1]) if not outputs or j != outputs.column]
     scaled = (X - frame.centre[None]) / frame.radius[None]
     terms: dict[tuple[int, ...], Array] = {(): jnp.ones_like(X[:, 0])}
-    for degree in range(1, mean.degree + 1):
-        for powers in itertools.combinations_with_replacement(range(X.shape[1]), degree):
+    for degree in range(1, gp.mean.degree + 1):
+        for powers in itertools.combinations_with_replacement(columns, degree):
             terms[powers] = terms[powers[:-1]] * scaled[:, powers[-1]]
-    return frame.level * terms[()], jnp.stack(list(terms.values()), 1)
+    basis = jnp.stack(list(terms.values()), 1)
+    if outputs:
+        own = (X[:, outputs.column, None] == number for number in range(outputs.number))
+        basis = jnp.hstack([jnp.where(rows, basis, 0) for rows in own])
+    return frame.level * terms[()], basis

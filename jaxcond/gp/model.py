@@ -13,7 +13,7 @@ from jaxcond.errors import report
 from jaxcond.gp.means import Frame, Trend, as_mean, at_points, prior_mean
 from jaxcond.gp.solvers import Solver, choose_solver
 from jaxcond.gp.solvers.base import Data
-from jaxcond.inputs import as_floats, as_points
+from jaxcond.inputs import as_floats, as_points, cast
 from jaxcond.kernels.base import Kernel, inverse_lengths
 from jaxcond.linalg.tolerances import epsilon
 from jaxcond.module import Module
@@ -127,7 +127,7 @@ def prepare(gp: GP, X: Any, y: Any = None) -> GP:
 
 
 def report_points(kernel: Kernel, X: Float[Array, "n d"]) -> Bool[Array, ""]:
-    """Report inputs that the kernel cannot take, or cannot tell apart."""
+    """Report inputs that the kernel cannot take, or cannot tell apart in their given dtype."""
     bad = report(~jnp.isfinite(X).all(), "The inputs hold NaN or infinity. Only `y` may have gaps.")
     bad |= kernel.report_domain(kernel.columns(X))
     if X.dtype == jnp.float32:
@@ -146,12 +146,13 @@ def report_noise(noise: Float[Array, " n"]) -> Bool[Array, ""]:
 
 
 def to_data(gp: GP, rows: Rows, frame: Frame) -> tuple[Data, Bool[Array, ""]]:
-    """Return what a solver works on, and whether the model or the rows are bad."""
-    present = ~jnp.isnan(rows.y)
+    """Return what a solver works on, in the frame's dtype, and whether the input is bad."""
     bad = report_parameters(gp) | report_points(gp.kernel, rows.X)
+    rows = cast(rows, frame.level.dtype)
+    present = ~jnp.isnan(rows.y)
     bad |= report(jnp.isinf(rows.y).any(), "`y` holds infinity. Only NaN marks a gap.")
     noise = jnp.where(present, at_points(gp.noise, rows.X) if rows.noise is None else rows.noise, 1)
-    known, basis = prior_mean(gp.mean, frame, rows.X)
+    known, basis = prior_mean(gp, frame, rows.X)
     bad |= report_noise(noise) | report(~jnp.isfinite(known).all(), "The mean is not finite.")
     columns = jnp.column_stack([jnp.where(present, rows.y, known) - known, basis])
     return Data(rows.X, jnp.where(present[:, None], columns, 0), noise, present), bad

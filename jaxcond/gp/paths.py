@@ -104,13 +104,14 @@ def _draw(
 
 @checked
 def _evaluate(paths: Paths, X: Points) -> Array:
+    bad = report_points(paths.gp.kernel, X)
     paths, X = cast((paths, X), paths.weights.dtype)
     kernel = paths.gp.kernel
-    known, basis = prior_mean(paths.gp.mean, paths.frame, X)
+    known, basis = prior_mean(paths.gp, paths.frame, X)
 
     def correction(X: Points) -> Array:
         return matmul(kernel.matrix(X, paths.points), paths.weights)
 
     values = scan_rows(correction, (X,), block_rows(len(paths.points)))
     values += paths.prior(X - paths.frame.centre[None]) + matmul(basis, paths.coefficients)
-    return poison(values.T + known[None], report_points(kernel, X))
+    return poison(values.T + known[None], bad)

@@ -23,7 +23,7 @@ from jaxcond.gp.model import (
     to_data,
 )
 from jaxcond.gp.solvers.base import Invertible, Predictor
-from jaxcond.gp.solvers.exact import Factor
+from jaxcond.gp.solvers.exact import Exact, Factor
 from jaxcond.inputs import as_new_points, cast, column_names, promote
 from jaxcond.linalg.tolerances import resolution
 from jaxcond.module import Module
@@ -36,7 +36,7 @@ MIN_ROOM = 64
 class Posterior(Module):
     """A Gaussian process conditioned on data: the result of `posterior` and `update`."""
 
-    gp: GP
+    gp: GP  # as it was given, so that an update chooses the solver and its points again
     rows: Rows
     frame: Frame
     predictor: Predictor
@@ -73,7 +73,7 @@ def update(post: Posterior, X_more: Any, y_more: Any, noise: Any = None) -> Post
     rows = _concatenated(post, more)
     if not isinstance(post.predictor, Factor):
         return _from_rows(post.gp, rows, post.names)
-    post.gp.solver.prepared(post.gp.kernel, rows.X, rows.y)
+    (post.gp.solver or Exact()).prepared(post.gp.kernel, rows.X, rows.y)
     factor, room, filled = post.predictor, post.room, padded_rows(more, smallest=1)
     eager = is_eager(post, more)
     if room < len(filled.y):
@@ -89,10 +89,10 @@ def update(post: Posterior, X_more: Any, y_more: Any, noise: Any = None) -> Post
 
 
 def _from_rows(gp: GP, rows: Rows, names: Any) -> Posterior:
-    gp, filled = ready(gp, rows)
+    prepared, filled = ready(gp, rows)
     # A copy, so that later changes to the caller's arrays do not reach the posterior.
     rows = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, rows)
-    frame, predictor = in_precision(_condition, gp, filled, like=rows)
+    frame, predictor = in_precision(_condition, prepared, filled, like=rows)
     return Posterior(gp, rows, frame, predictor, names)
 
 
@@ -120,12 +120,12 @@ def _poisoned(predictor: Any, bad: Array) -> Any:
 
 @checked
 def _condition(gp: GP, rows: Rows) -> tuple[Frame, Predictor]:
-    gp, rows = promote(gp, rows)
-    frame = frame_of(rows.X, rows.y, ~jnp.isnan(rows.y))
+    gp, (X, y, _) = promote(gp, rows)
+    frame = frame_of(X, y)
     data, bad = to_data(gp, rows, frame)
     bad |= gp.solver.report_data(data)
     predictor, unresolved, contradictory = gp.solver.condition(gp.kernel, data)
-    bad |= report_unresolved(unresolved, rows.X.dtype)
+    bad |= report_unresolved(unresolved, data.X.dtype)
     bad |= report(
         contradictory,
         "No function that the kernel allows passes through these noise-free data: inputs that are "
@@ -141,10 +141,10 @@ _with_room = jax.jit(Factor.with_room, static_argnames="room")
 def _extend(
     gp: GP, factor: Factor, frame: Frame, rows: Rows, first_row: Array, room: Array, strict: bool
 ) -> tuple[Factor, Array]:
-    gp, rows = cast((gp, rows), factor.gram.dtype)
+    gp = cast(gp, factor.gram.dtype)
     data, bad = to_data(gp, rows, frame)
     factor = factor.extended(gp.kernel, data, first_row, room)
     unresolved = factor.share < 10 * resolution(len(factor.points), factor.share.dtype)
     if strict:
-        bad |= report_unresolved(unresolved, rows.X.dtype)
+        bad |= report_unresolved(unresolved, data.X.dtype)
     return _poisoned(factor, bad), unresolved

@@ -34,13 +34,15 @@ from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.products import diagonal_matrix, gram_of, matmul, matvec, symmetrize
 from jaxcond.linalg.rows import scan_rows
 from jaxcond.linalg.sharding import map_shards
-from jaxcond.linalg.tolerances import epsilon
+from jaxcond.linalg.tolerances import epsilon, rank_tolerance
 from jaxcond.linalg.validity import repair
 from jaxcond.padding import padded, unpadded
 from jaxcond.precision import in_precision
 
 # A predictive covariance sums n products, so it is about this much rougher than a single one.
 ROUGHNESS = 30
+# A predicted mean may be rounded by this share of the targets' spread.
+MAX_MEAN_ROUNDING = 0.003
 
 
 def predict(post: Posterior, X_new: Any, noisy: bool = False, noise: Any = None) -> Gaussian:
@@ -122,7 +124,7 @@ class Predicted(Covariance):
         return jnp.asarray(self.full())
 
     def settled(self) -> Structure:
-        return Dense(self.as_matrix())
+        return Dense(self.full())
 
     def read(self, name: str) -> Array:
         return getattr(self, name)()
@@ -144,7 +146,7 @@ def _moments(frame: Frame, gp: GP, predictor: Predictor, queries: Any) -> tuple[
 
         def on_chunk(X: Points, nearby: Any, noise: Any) -> tuple[Array, ...]:
             projected, variance = predictor.moments(gp.kernel, X, nearby)
-            known, basis = prior_mean(gp.mean, frame, X)
+            known, basis = prior_mean(gp, frame, X)
             leftover = basis - projected[:, 1:]
             spread = matmul(leftover, root)
             noise = at_points(gp.noise, X) if noise is None else noise
@@ -158,8 +160,8 @@ def _moments(frame: Frame, gp: GP, predictor: Predictor, queries: Any) -> tuple[
 
 
 def _report_queries(frame: Frame, gp: GP, predictor: Predictor, X: Points, noise: Array) -> Array:
-    bad = report_points(gp.kernel, X) | report_noise(noise) | jnp.isnan(predictor.gram[0, 0])
-    basis = prior_mean(gp.mean, frame, X)[1]
+    bad = report_noise(noise) | jnp.isnan(predictor.gram[0, 0])
+    basis = prior_mean(gp, frame, X)[1]
     if basis.shape[1]:
         outside = eliminate(predictor.gram[1:, 1:], [], basis * jnp.sqrt(predictor.gram[1, 1]))
         bad |= report(
@@ -167,10 +169,13 @@ def _report_queries(frame: Frame, gp: GP, predictor: Predictor, X: Points, noise
             "The data do not determine the trend at a new point: they are too few for its degree, "
             "or a column is constant. Lower the degree.",
         )
+    if X.dtype != jnp.float32:
+        return bad
     # A posterior that was built in float64 may have weights that cancel beyond float32's reach.
+    rough = predictor.share < rank_tolerance(1, X.dtype)
+    rough |= epsilon(X.dtype) * predictor.cancellation(gp.kernel, frame.spread) > MAX_MEAN_ROUNDING
     return bad | report(
-        predictor.share < predictor.terms * (100 * epsilon(X.dtype)) ** 2,
-        f"The posterior's noise is too small for a prediction in float32. {PRECISION_REMEDY}",
+        rough, f"The posterior's noise is too small for a prediction in float32. {PRECISION_REMEDY}"
     )
 
 
@@ -178,21 +183,23 @@ def _report_queries(frame: Frame, gp: GP, predictor: Predictor, X: Points, noise
 def _checked_moments(
     frame: Frame, gp: GP, predictor: Predictor, queries: Any, wanted: tuple[str, ...]
 ) -> list[Array]:
+    bad = report_points(gp.kernel, queries[0])
     gp, queries = cast((gp, queries), predictor.gram.dtype)
     mean, variance, _, noise = _moments(frame, gp, predictor, queries)
-    bad = _report_queries(frame, gp, predictor, queries[0], noise)
+    bad |= _report_queries(frame, gp, predictor, queries[0], noise)
     bad |= report_unresolved(jnp.isnan(mean).any(), mean.dtype)
     return [poison({"mean": mean, "variance": variance}[name], bad) for name in wanted]
 
 
 @checked
 def _covariance(frame: Frame, gp: GP, predictor: Predictor, queries: Any) -> Array:
+    bad = report_points(gp.kernel, queries[0])
     gp, queries = cast((gp, queries), predictor.gram.dtype)
     X, nearby, _ = queries
     _, _, spread, noise = _moments(frame, gp, predictor, queries)
     matrix = symmetrize(predictor.covariance(gp.kernel, X, nearby))
     matrix, _ = repair(matrix, lax.stop_gradient(gp.kernel.diagonal(X)), ROUGHNESS)
-    bad = _report_queries(frame, gp, predictor, X, noise)
+    bad |= _report_queries(frame, gp, predictor, X, noise)
     return poison(matrix + symmetrize(gram_of(spread.T)) + diagonal_matrix(noise), bad)
 
 

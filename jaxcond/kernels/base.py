@@ -21,7 +21,9 @@ Points = Float[Array, "n d"]
 
 
 def _as_dims(dims: Any) -> tuple[int, ...] | None:
-    return None if dims is None else tuple(map(operator.index, np.atleast_1d(dims)))
+    if dims is not None and np.asarray(dims).dtype.kind not in "iu":
+        raise TypeError(f"`dims` must be the number of a column, or several, but is {dims!r}.")
+    return None if dims is None else tuple(np.ravel(dims).tolist())
 
 
 class Kernel(eqx.Module):

@@ -1,6 +1,6 @@
 """Kernels that depend on where two points are, and not only on their difference."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -9,9 +9,10 @@ from jaxtyping import Array, Float
 
 from jaxcond.errors import report
 from jaxcond.inputs import as_floats, as_parameter
-from jaxcond.kernels.base import Kernel, Point, Points
+from jaxcond.kernels.base import Combination, Kernel, Point, Points
 from jaxcond.kernels.stationary import per_column
 from jaxcond.linalg.products import einsum, matmul
+from jaxcond.linalg.tolerances import epsilon
 from jaxcond.parameters import positive
 
 
@@ -36,9 +37,15 @@ class Brownian(Kernel):
         return self.variance * (jnp.minimum(x1[0], x2[0]) - self.origin)
 
     def report_domain(self, X: Points) -> Array:
+        span = jnp.max(X - self.origin, initial=0)
+        rounded = (span > 0) & (epsilon(X.dtype) * abs(self.origin) > 0.02 * span)
         return report(
             jnp.any(self.origin > X),
             f"An input lies before the `Brownian` kernel's origin, {self.origin}. Lower `origin=`.",
+        ) | report(
+            rounded,
+            "The inputs are rounded by over 1% of their distance from the `Brownian` kernel's "
+            "origin. Enable x64, or centre them on it.",
         )
 
 
@@ -88,3 +95,18 @@ class Coregional(Kernel):
             jnp.any(jnp.clip(jnp.round(X), 0, last) != X),
             f"The column that `Coregional` reads must hold output numbers from 0 to {last}.",
         )
+
+
+class Outputs(NamedTuple):
+    """The input column that holds output numbers, and how many outputs there are."""
+
+    column: int
+    number: int
+
+
+def find_outputs(kernel: Kernel, columns: np.ndarray) -> Outputs | None:
+    """Return the outputs of the first `Coregional` part of a kernel that is given `columns`."""
+    columns = kernel.columns(columns)
+    if isinstance(kernel, Combination):
+        return next(filter(None, (find_outputs(part, columns) for part in kernel.parts)), None)
+    return Outputs(int(columns[0]), len(kernel.mixing)) if isinstance(kernel, Coregional) else None

@@ -60,6 +60,8 @@ class Radial(Kernel):
 
     def table(self, X1: Points, X2: Points) -> Array:
         weights = per_column(self.lengthscale, "lengthscale", X1.shape[1]) ** -2
+        if jnp.size(self.variance) != 1:
+            raise ValueError(f"`variance` must be one number, not {jnp.size(self.variance)}.")
         return jnp.reshape(self.variance, ()) * self.profile(squared_distances(X1, X2, weights))
 
 

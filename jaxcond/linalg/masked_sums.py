@@ -1,4 +1,4 @@
-"""The sums over rows that a masked log-density and its gradient are made of, in a single pass."""
+"""A masked log-density and the moments of the completed rows, summed in a single pass."""
 
 from typing import NamedTuple
 
@@ -6,19 +6,21 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxcond.linalg.elimination import eliminate
-from jaxcond.linalg.products import gram_of, pad_with_identity
+from jaxcond.linalg.indices import Indices
+from jaxcond.linalg.masked import DENSITY
+from jaxcond.linalg.products import gram_of, matmul, matvec, pad_with_identity
 from jaxcond.linalg.rows import scan_rows, sum_rows
 from jaxcond.linalg.subsets import Tables, by_subsets
 from jaxcond.linalg.tuning import block_rows, tuning
 
 
 class MaskedSums(NamedTuple):
-    """Below, A is a row's block of the matrix and w = A⁻¹r, both with zeros in the gaps."""
+    """Below, A is a row's block of the matrix M, and s = M A⁻¹ r is its residual r, completed."""
 
     log_determinant: Array
     quadratic: Array
-    weights: Float[Array, " d"]
-    excess: Float[Array, "d d"]  # wwᵀ − A⁻¹
+    shift: Float[Array, " d"]  # s
+    excess: Float[Array, "d d"]  # s sᵀ − M A⁻¹ M
 
 
 def masked_sums(
@@ -28,23 +30,11 @@ def masked_sums(
     subsets: bool,
 ) -> MaskedSums:
     """The matrix must be positive definite, and for `subsets` also pass `inverts_safely`."""
-    size, wanted = len(matrix), frozenset({"log_determinant", "quadratic", "weights"})
+    size = len(matrix)
 
     def terms(real: Array, mask: Array, residual: Array) -> MaskedSums:
         mask &= real[:, None]
-        residual = jnp.where(mask, residual, 0)
-        if subsets:
-            whole = eliminate(matrix, ["log_determinant", "inverse_root"], trust="trust")
-            tables = Tables(matrix, whole["inverse_root"], whole["log_determinant"])
-            results = by_subsets(wanted | {"inverse_sum"}, scan_rows, tables, mask, residual)
-            inverses = results["inverse_sum"]
-        else:
-            results = eliminate(
-                pad_with_identity(matrix, mask), wanted | {"inverse"}, residual, trust="trust"
-            )
-            inverses = jnp.where(mask[:, None, :], results["inverse"], 0).sum(0)
-        sums = (results[name].sum(0) for name in MaskedSums._fields[:3])
-        return MaskedSums._make([*sums, gram_of(results["weights"]) - inverses])
+        return (_by_subsets if subsets else _padded)(matrix, mask, jnp.where(mask, residual, 0))
 
     if not subsets:
         return sum_rows(terms, (mask, residual), block_rows(size * size, at_least=16))
@@ -52,3 +42,26 @@ def masked_sums(
     chunk = tuning().subset_rows
     mask, residual = (jnp.pad(x, [(0, -len(x) % chunk), (0, 0)]) for x in (mask, residual))
     return sum_rows(terms, (mask, residual), -(-block_rows(size) // chunk) * chunk)
+
+
+def _by_subsets(matrix: Array, mask: Array, residual: Array) -> MaskedSums:
+    whole = eliminate(matrix, ["log_determinant", "inverse_root"], trust="trust")
+    tables = Tables(matrix, whole["inverse_root"], whole["log_determinant"])
+    results = by_subsets(DENSITY | {"weights", "inverse_sum"}, scan_rows, tables, mask, residual)
+    excess = gram_of(results["weights"]) - results["inverse_sum"]
+    return MaskedSums(
+        results["log_determinant"].sum(),
+        results["quadratic"].sum(),
+        matvec(matrix, results["weights"].sum(0)),
+        matmul(matrix, matmul(excess, matrix)),
+    )
+
+
+def _padded(matrix: Array, mask: Array, residual: Array) -> MaskedSums:
+    """No inverse is formed, so this keeps the smallest eigenvalues of a nearly singular matrix."""
+    size, cross = len(matrix), jnp.where(mask[:, None, :], matrix[None], 0)
+    joint = jnp.block([[pad_with_identity(matrix, mask), cross.mT], [cross, jnp.zeros_like(cross)]])
+    blocks = Indices.between(0, size), Indices.between(size, 2 * size)
+    results = eliminate(joint, DENSITY | {"shift", "schur"}, residual, blocks=blocks, trust="trust")
+    sums = (results[name].sum(0) for name in MaskedSums._fields[:3])
+    return MaskedSums._make([*sums, gram_of(results["shift"]) + results["schur"].sum(0)])

@@ -70,6 +70,10 @@ class Predictor(Module):
         """How many points to predict at a time. Square products run fastest."""
         return block_rows(self.terms, at_least=min(self.terms, 1024))
 
+    def cancellation(self, kernel: Kernel, spread: Array) -> Any:
+        """Return how many times the terms of a mean exceed the targets' spread, or the prior's."""
+        return 1
+
     def locate(self, kernel: Kernel, X: Points) -> Any:
         """Return `nearby`: what is better found about each point outside compiled code."""
         return None

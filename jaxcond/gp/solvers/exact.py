@@ -117,6 +117,11 @@ class Factor(Invertible):
     def terms(self) -> int:
         return len(self.points)
 
+    def cancellation(self, kernel: Kernel, spread: Array) -> Array:
+        variance = kernel.diagonal(self.points).max()
+        scale = jnp.maximum(spread, jnp.sqrt(variance))
+        return jnp.linalg.norm(variance / scale * self.weights[:, 0])
+
     def _whiten(self, vectors: Float[Array, "m n"]) -> list[Array]:
         return [*times_upper(vectors[:, : len(self.upper)], self.upper), matmul(vectors, self.tail)]
 

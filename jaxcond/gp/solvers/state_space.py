@@ -12,6 +12,7 @@ from jaxcond.branching import largest
 from jaxcond.gp.solvers import kalman
 from jaxcond.gp.solvers.base import Data, Evidence, Invertible, Solver
 from jaxcond.gp.solvers.kalman import Segment, Series, read
+from jaxcond.inputs import promote
 from jaxcond.kernels.base import Combination, Constant, Kernel, Points
 from jaxcond.kernels.markov import markov, state_size
 from jaxcond.linalg.entries import product, transposed
@@ -37,6 +38,12 @@ def time_column(kernel: Kernel, columns: int) -> int | None:
     return min(read_columns, default=0) if fits else None
 
 
+@jax.jit
+def variance_at(kernel: Kernel, point: Float[Array, "1 d"]) -> Array:
+    kernel, point = promote(kernel, point)
+    return kernel.diagonal(point)[0]
+
+
 class StateSpace(Solver):
     """Kalman filtering along one input column: exact, in O(n) time and memory.
 
@@ -51,7 +58,7 @@ class StateSpace(Solver):
                 "`DampedCosine`, `Constant` and `Brownian` up to a state size of "
                 f"{MAX_STATE_SIZE}. `Exact`, `Vecchia` and `Inducing` take any kernel."
             )
-        jax.eval_shape(kernel.diagonal, X[:1].astype(np.float32))  # checks the parameters' shapes
+        variance_at(kernel, X[-1:])  # checks the parameters' shapes
         return self
 
     def evidence(self, kernel: Kernel, data: Data) -> Evidence:

@@ -79,7 +79,9 @@ class Vecchia(Solver):
     def condition(self, kernel: Kernel, data: Data) -> tuple[Local, Array, Array]:
         _, gram, unresolved = self.evidence(kernel, data)
         scale = lax.stop_gradient(metric(kernel, data.X))
-        local = Local(gram, jnp.ones_like(gram[0, 0]), data, scale, self.neighbors)
+        shares = data.noise / (kernel.diagonal(data.X) + data.noise)
+        share = lax.stop_gradient(jnp.where(data.present & (data.noise > 0), shares, 1).min())
+        local = Local(gram, share, data, scale, self.neighbors)
         return local, unresolved, jnp.array(False)
 
 
