@@ -149,3 +149,15 @@ def test_low_rank_never_forms_the_matrix(rng):
     quadratic = 2 * x @ x - projected @ np.linalg.solve(capacitance, projected)
     expected = -(quadratic + np.linalg.slogdet(capacitance)[1] + size * np.log(np.pi)) / 2
     assert_close((whole, product), (expected, expected))
+
+
+def test_constants_inside_a_compiled_function(rng):
+    """XLA folds closed-over data and indices into the loop over a batch."""
+    cov, x = random_cov(rng, 3, (300,)), rng.normal(size=(300, 3))
+
+    def ours(cov, x):
+        return jc.condition(jc.Gaussian(0, cov), jnp.array([1]), x[:1]).mean
+
+    expected, _ = conditional(np.zeros(3), cov, [1], x[:, :1])
+    both = jax.jit(lambda c, v: (jax.vmap(ours)(cov, v), jax.vmap(ours)(c, x)))(cov, x)
+    assert_close(both, (expected, expected))

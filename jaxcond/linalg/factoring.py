@@ -41,9 +41,9 @@ def eliminate_rows(
     rows, vectors = len(matrix), residual.shape[1]
     size, trusted = matrix.shape[-1], trust == "trust"
     method = _method(rows, len(pivots), size + vectors)
-    fast = functools.partial(_fast, method, pivots, rest, wanted, trusted)
+    fast = functools.partial(_fast, method, wanted, trusted)
     residual = jnp.broadcast_to(residual, (rows, *residual.shape[1:]))
-    results, doubtful = method.map(fast, matrix, residual)
+    results, doubtful = method.map(fast, (pivots, rest), matrix, residual)
     if trusted:
         return results
     results["fault"] = jnp.zeros(rows, jnp.int8)
@@ -83,13 +83,13 @@ def _formulas(
 
 def _fast(
     method: Any,
-    pivots: Indices,
-    rest: Indices,
     wanted: frozenset[str],
     trusted: bool,
+    coordinates: tuple[Indices, Indices],
     matrix: Array,
     residual: Array,
 ) -> tuple[Results, Bool[Array, " rows"] | None]:
+    pivots, rest = coordinates
     if trusted:
         blocks = blocks_of(matrix, pivots, rest, method.axis)
         return _formulas(method, wanted, blocks, residual)[0], None
@@ -104,7 +104,11 @@ def _fast(
     if len(rest):
         # A Schur complement that has mostly cancelled is too rough to be factored in turn.
         prior = rest.take(variance, method.axis)
-        left = method.smallest((prior - method.squared_norms(factor.whitened[0])) / abs(prior))
+        if "schur" in wanted:
+            left = method.diagonal(results["schur"])
+        else:
+            left = prior - method.squared_norms(factor.whitened[0])
+        left = method.smallest(left / abs(prior))
         safe &= left * jnp.sqrt(least) > negative_tolerance(matrix.dtype)
     return results, ~(safe.reshape(-1) & symmetric)
 

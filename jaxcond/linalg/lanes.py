@@ -55,13 +55,16 @@ class Lanes:
         self.whitened = [self.whiten(side) for side in sides]
 
     @staticmethod
-    def map(function: Callable[..., Any], matrix: Array, residual: Array) -> Any:
-        def on_chunk(*arrays: Array) -> Any:
-            results = one_kernel(function)(*(jnp.moveaxis(array, 0, -1) for array in arrays))
+    def map(function: Callable[..., Any], shared: Any, matrix: Array, residual: Array) -> Any:
+        def on_chunk(shared: Any, *arrays: Array) -> Any:
+            results = one_kernel(function)(shared, *(jnp.moveaxis(x, 0, -1) for x in arrays))
             return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), results)
 
-        chunk = chunk_rows((matrix.size + residual.size) // len(matrix))
-        return one_kernel(lambda *rows: map_rows(on_chunk, rows, chunk))(matrix, residual)
+        def loop(shared: Any, *rows: Array) -> Any:
+            chunk = chunk_rows((matrix.size + residual.size) // len(matrix))
+            return map_rows(functools.partial(on_chunk, shared), rows, chunk)
+
+        return one_kernel(loop)(shared, matrix, residual)
 
     @staticmethod
     def diagonal(matrix: Array) -> Array:

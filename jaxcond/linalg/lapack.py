@@ -1,5 +1,6 @@
 """Cholesky factorisation by the platform's library: for large matrices, or few of them."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,10 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxcond.linalg.indices import Indices, blocks_of
-from jaxcond.linalg.products import diagonal, einsum, matmul, symmetrize
+from jaxcond.linalg.products import diagonal, matmul
 from jaxcond.linalg.rows import balanced, map_rows
 from jaxcond.linalg.tolerances import MAX_ASYMMETRY, epsilon
-from jaxcond.linalg.tuning import block_rows
+from jaxcond.linalg.tuning import tuning
 
 MIN_PROBED_SIZE = 32
 
@@ -45,10 +46,11 @@ class Lapack:
         self.whitened = [self.whiten(side) for side in sides]
 
     @staticmethod
-    def map(function: Callable[..., Any], matrix: Array, residual: Array) -> Any:
+    def map(function: Callable[..., Any], shared: Any, matrix: Array, residual: Array) -> Any:
         """Call `function` on chunks in the working layout. Outside it, the batch axis is first."""
         entries = (matrix.size + residual.size) // max(1, len(matrix))
-        return map_rows(function, (matrix, residual), balanced(len(matrix), block_rows(entries)))
+        chunk = balanced(len(matrix), max(1, tuning().library_entries // max(1, entries)))
+        return map_rows(functools.partial(function, shared), (matrix, residual), chunk)
 
     diagonal = staticmethod(diagonal)
 
@@ -63,24 +65,21 @@ class Lapack:
     ) -> tuple[list[Array], Array]:
         """Return the symmetric part's blocks, and whether the total asymmetry is tolerable."""
         size, weight = matrix.shape[-1], lax.rsqrt(abs(diagonal(matrix)))
+        blocks = blocks_of(matrix, pivots, rest, 1, average=True)
 
-        def averaged() -> tuple[list[Array], Array]:
+        def tolerable() -> Array:
             excess = (matrix - matrix.mT) * weight[:, :, None] * weight[:, None, :]
-            tolerable = jnp.sum(excess**2, (1, 2)) <= MAX_ASYMMETRY**2
-            return blocks_of(matrix, pivots, rest, 1, average=True), tolerable
-
-        def as_given() -> tuple[list[Array], Array]:
-            a, b, c = blocks_of(matrix, pivots, rest, 1)
-            return [a, b, symmetrize(c)], jnp.ones(len(matrix), bool)
+            return jnp.sum(excess**2, (1, 2)) <= MAX_ASYMMETRY**2
 
         if size < MIN_PROBED_SIZE:
-            return averaged()
-        # Reading a transpose is slow, and two products with a random vector show if that is needed.
-        probe = weight * np.random.default_rng(0).uniform(-1, 1, (1, size)).astype(matrix.dtype)
-        skew = einsum("bij,bj->bi", matrix, probe) - einsum("bi,bij->bj", probe, matrix)
-        return lax.cond(
-            jnp.all(abs(skew) * weight < size * epsilon(matrix.dtype)), as_given, averaged
-        )
+            return blocks, tolerable()
+        # That sum is slow, and pᵀAq − qᵀAp for random vectors shows whether it is needed.
+        randoms = np.random.default_rng(0).uniform(-1, 1, (1, 2, size)).astype(matrix.dtype)
+        probes = weight[:, None] * randoms
+        images = matmul(probes, matrix)
+        skew = jnp.sum(images[:, 0] * probes[:, 1] - images[:, 1] * probes[:, 0], -1)
+        symmetric = abs(skew) < size * epsilon(matrix.dtype)
+        return blocks, lax.cond(symmetric.all(), lambda: symmetric, tolerable)
 
     @staticmethod
     def gram(left: Array, right: Array) -> Array:

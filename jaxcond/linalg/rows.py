@@ -145,11 +145,14 @@ def one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
     Its small steps then cost no dispatch, and XLA fuses nothing across its boundary: a
     transposition fused into the arithmetic would stop that from vectorising.
+
+    `function` must not close over arrays: XLA in JAX 0.9 aborts the process if it folds a constant
+    operand into the kernel, so every operand has to pass a barrier.
     """
     if not tuning().loops_are_cheap:
         return function
     hint = functools.partial(set_xla_metadata, inlineable="false", xla_cpu_small_call="true")
-    return lambda *args: jax.tree.map(hint, jax.jit(function)(*args))
+    return lambda *args: jax.tree.map(hint, jax.jit(function)(*lax.optimization_barrier(args)))
 
 
 def _read(rows: Any, start: Array | int, chunk: int) -> Any:
