@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 
 from jaxcond.branching import largest
 from jaxcond.linalg.lapack import solve_lower
-from jaxcond.linalg.products import diagonal, einsum, matmul
+from jaxcond.linalg.products import diagonal, matmul
 from jaxcond.linalg.tolerances import epsilon
 from jaxcond.linalg.tuning import tuning
 
@@ -61,6 +61,7 @@ def sweep(tiles: Float[Array, "tiles h h"], columns: Float[Array, "blocks h c"])
         own = (numbers == k)[:, None, None]
         block, panel = panel[k], jnp.where(own, -jnp.eye(height, dtype=panel.dtype)[None], panel)
         pivots, (panel, whitened) = _whiten(block, (lax.collapse(panel, 0, 2), state.weights[k].T))
+        pulled = matmul(panel, whitened.T).reshape(columns.shape)
         panel = panel.reshape(blocks, height, height)
 
         def update(index: Array, tiles: Array) -> Array:
@@ -73,7 +74,7 @@ def sweep(tiles: Float[Array, "tiles h h"], columns: Float[Array, "blocks h c"])
 
         return Swept(
             lax.fori_loop(0, len(tiles), update, state.tiles),
-            jnp.where(own, 0, state.weights) - einsum("bij,cj->bic", panel, whitened),
+            jnp.where(own, 0, state.weights) - pulled,
             state.gram + matmul(whitened, whitened.T),
             state.pivots.at[k].set(pivots),
         )
@@ -88,34 +89,36 @@ def _at(array: Array, index: Array) -> Array:
 
 def _whiten(block: Array, sides: tuple[Array, ...]) -> tuple[Array, Any]:
     """Return the diagonal of the block's factor L, and L⁻¹ times the rows of each side."""
-
-    def by_substitution() -> tuple[Array, Any]:
+    if not tuning().loops_are_cheap:
         lower = lax.linalg.cholesky(block)
         return diagonal(lower), [solve_lower(lower, side, invert=False) for side in sides]
+    lower, inverse = _root_and_inverse(block)
+    solved = [matmul(side, inverse.T) for side in sides]
 
-    if not tuning().loops_are_cheap:
-        return by_substitution()
-    pivots, inverse = _inverse_root(block)
+    def refined() -> list[Array]:
+        pairs = zip(sides, solved, strict=True)
+        return [x + matmul(side - matmul(x, lower.T), inverse.T) for side, x in pairs]
+
     # A product with the inverse is less accurate than substitution by L's condition number.
+    # A step of refinement makes that up, and starts none of LAPACK's threads.
+    pivots = diagonal(lower)
     rough = ~jnp.all(pivots**2 > epsilon(block.dtype) ** 0.3 * diagonal(block))
-    return lax.cond(
-        largest(rough), by_substitution, lambda: (pivots, [matmul(side, inverse) for side in sides])
-    )
+    return pivots, lax.cond(largest(rough), refined, lambda: solved)
 
 
-def _inverse_root(block: Array) -> tuple[Array, Array]:
-    """Return the diagonal of L, and L⁻ᵀ, by eliminating the block above an identity."""
+def _root_and_inverse(block: Array) -> tuple[Array, Array]:
+    """Return L and L⁻¹, by eliminating the block beside an identity."""
     size = len(block)
     inner = max(n for n in range(1, MAX_INNER_BLOCK + 1) if size % n == 0)
-    identity = jnp.eye(inner, dtype=block.dtype)
 
-    def step(work: Array, start: Array) -> tuple[Array, Any]:
+    def step(work: Array, start: Array) -> tuple[Array, Array]:
         rows = lax.dynamic_slice_in_dim(work, start, inner)
         lower = lax.linalg.cholesky(lax.dynamic_slice_in_dim(rows, start, inner, 1))
-        rows = matmul(solve_lower(lower, identity).T, rows)
-        return work - matmul(rows[:, :size].T, rows), (diagonal(lower), rows[:, size:])
+        inverse = solve_lower(lower, jnp.eye(inner, dtype=block.dtype)).T
+        solved = matmul(inverse, rows)
+        solved += matmul(inverse, rows - matmul(lower, solved))
+        return work - matmul(solved[:, :size].T, solved), solved
 
     work = jnp.concatenate([block, jnp.eye(size, dtype=block.dtype)], 1)
-    results: Any = lax.scan(step, work, jnp.arange(0, size, inner))
-    pivots, inverse = results[1]
-    return pivots.ravel(), inverse.reshape(size, size).T
+    solved = lax.scan(step, work, jnp.arange(0, size, inner))[1].reshape(size, 2 * size)
+    return jnp.triu(solved[:, :size]).T, solved[:, size:]
