@@ -40,7 +40,7 @@ def eliminate_rows(
     """Compute what `elimination.eliminate` describes."""
     rows, vectors = len(matrix), residual.shape[1]
     size, trusted = matrix.shape[-1], trust == "trust"
-    method = _method(rows, len(pivots), size + vectors)
+    method = _method(rows, len(pivots), size + vectors, wanted)
     fast = functools.partial(_fast, method, wanted, trusted)
     residual = jnp.broadcast_to(residual, (rows, *residual.shape[1:]))
     results, doubtful = method.map(fast, (pivots, rest), matrix, residual)
@@ -55,8 +55,10 @@ def eliminate_rows(
     return redo_rows(careful, (matrix, residual, centre), results, doubtful, careful_rows(size))
 
 
-def _method(rows: int, pivots: int, width: int) -> type[Lanes | Lapack]:
+def _method(rows: int, pivots: int, width: int, wanted: frozenset[str]) -> type[Lanes | Lapack]:
     limit = tuning().max_lane_pivots
+    if wanted & {"inverse", "inverse_root", "gain"}:  # these unroll to half as much code again
+        limit = limit * 4 // 5
     fits = 0 < pivots <= limit and width <= 3 * limit
     return Lanes if fits and rows >= MIN_LANE_ROWS else Lapack
 

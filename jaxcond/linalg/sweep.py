@@ -38,8 +38,8 @@ def tiling(size: int) -> tuple[int, int]:
     tallest = tuning().tile_size
     least = max(1, round(size / np.clip(tallest * (size / 2500) ** 0.7, tallest // 4, tallest)))
     unit = ALIGNMENT if least > 1 else -(-size // MAX_INNER_BLOCK)
-    options = [(n, -(-size // (n * unit)) * unit) for n in range(least, least * 5 // 4 + 1)]
-    return min(options, key=math.prod)
+    options = [(n, -(-size // (n * unit)) * unit) for n in range(least, least * 3 // 2 + 1)]
+    return min(options, key=lambda option: math.prod(option) ** 3 * (1 + ALIGNMENT / option[1]))
 
 
 def tile_positions(blocks: int) -> tuple[Array, Array]:
