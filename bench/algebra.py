@@ -100,6 +100,20 @@ def batched(settings):
     )
 
 
+def derivatives(settings):
+    def slope(function):
+        def total(*args):
+            return sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(function(*args)))
+
+        # The plain formulas read one triangle, so their gradients are compared in symmetric form.
+        return lambda *args: (lambda g: g + g.T)(jax.grad(total, 1)(*args))
+
+    rows, size = settings.pick(cpu=(10_000, 300), small=(100, 20))
+    label = f"vmap of grad, D=6, {rows:,} rows"
+    _sweep(settings, label, 6, (rows,), lambda f, args: jitted(jax.vmap(slope(f)), *args))
+    _sweep(settings, f"grad, D={size}", size, (), lambda f, args: jitted(slope(f), *args))
+
+
 def low_rank(settings):
     if not installed("numpyro"):
         return
@@ -117,4 +131,4 @@ def low_rank(settings):
         )
 
 
-JOBS = [eager, single, batched, low_rank]
+JOBS = [eager, single, batched, derivatives, low_rank]

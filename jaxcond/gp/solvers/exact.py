@@ -20,8 +20,8 @@ from jaxcond.linalg.products import diagonal, gram_of, matmul
 from jaxcond.linalg.tolerances import rank_tolerance, resolution
 from jaxcond.linalg.whitening import times_upper, whitening
 
-# A posterior holds this many n × n arrays while it is being built.
-ARRAYS_AT_PEAK = 4
+# Building a posterior reserves this many n × n arrays, some for pivoting that is seldom needed.
+ARRAYS_AT_PEAK = 7
 # Noise-free data may be missed by this share of their size before they count as contradictory.
 MAX_MISFIT = 1e-3
 
@@ -31,7 +31,7 @@ class Exact(Solver):
 
     Args:
         max_bytes: Refuse problems that need more memory than this. The default, 16 GiB, admits
-            23,170 points in float64.
+            17,515 points in float64.
     """
 
     max_bytes: float = eqx.field(default=2**34, static=True)
