@@ -129,8 +129,8 @@ def _verdict(reports: list[tuple[str, Array]], checkable: bool) -> _Verdict:
     for number, (message, bad) in enumerate(reports):
         # Plain arithmetic, since `where` refuses some mixtures of sharded and shared operands.
         countdown = bad.size - jax.lax.iota(jnp.int32, bad.size).reshape(bad.shape)
-        failure = jnp.max(bad * countdown)
-        failures += failure * (np.arange(len(reports)) == number)
+        failure = jnp.max(bad.astype(jnp.int32) * countdown)
+        failures += failure * np.eye(len(reports), dtype=np.int32)[number]
         if checkable:  # even an idle check puts a call on JAX's slow path of dispatch
             # checkify cannot map a check over an explicit mesh axis.
             explicit = jax.sharding.get_abstract_mesh().explicit_axes

@@ -27,7 +27,8 @@ def accelerator_sizes(monkeypatch, x64_off):
 
 
 def assert_lowers(function, *args):
-    text = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(*args).mlir_module()
+    with jax.numpy_dtype_promotion("strict"):
+        text = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(*args).mlir_module()
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert all("[HIGHEST, HIGHEST]" in product for product in products)
     assert not re.search(r"custom_call @\w*callback|xf64>|<f64>", text)

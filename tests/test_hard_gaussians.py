@@ -204,3 +204,10 @@ def test_information_of_singular_gaussians():
     assert jc.mutual_information(line, [0], [1]) == np.inf
     assert jc.entropy(line) == pytest.approx(np.log(4 * np.pi * np.e) / 2)
     assert_close(jc.leave_one_out(line, [3, 3]), (np.full(2, 3), np.zeros(2)))
+
+
+def test_a_sample_from_a_bad_covariance_has_no_gradient():
+    def draw(mean):
+        return jc.sample(jax.random.key(0), jc.Gaussian(mean, [[1, 2], [2, 1]])).sum()
+
+    assert np.isnan(jax.jit(jax.grad(draw))(np.zeros(2))).all()

@@ -101,3 +101,18 @@ def test_constrain_undoes_unconstrain():
 def test_bad_kernels_are_refused(kernel, message):
     with pytest.raises(ValueError, match=message):
         kernel(np.full((2, 4), 0.5))
+
+
+@pytest.mark.parametrize(
+    ("kind", "extent"), [(kernels.Matern12, 3), (kernels.RBF, 3), (kernels.RBF, 1000)]
+)
+def test_slopes_survive_points_that_nearly_coincide(kind, extent, rng, dtype):
+    X = rng.uniform(0, extent, (30, 2)).astype(dtype)
+    X = np.vstack([X, np.nextafter(X, np.inf), X + 0.5])
+    weights = rng.normal(size=(90, 90)).astype(dtype)
+    r = np.linalg.norm(X[:, None].astype(float) - X[None], axis=-1)
+    expected = np.sum(
+        weights * (r * np.exp(-r) if kind is kernels.Matern12 else r**2 * np.exp(-(r**2) / 2))
+    )
+    slope = jax.grad(lambda length: (weights * kind(length)(X)).sum())(dtype(1))
+    assert_close(slope, expected, dtype)

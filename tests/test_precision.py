@@ -87,3 +87,20 @@ def test_a_float64_posterior_under_jit_is_right_or_refused(noise, scatter, solve
     else:
         assert "x64" in error.get()
         assert np.isnan(mean).all()
+
+
+def test_a_float32_gradient_on_tight_clusters(rng):
+    X = (rng.choice([-6, 6], (300, 3)) + 0.1 * rng.normal(size=(300, 3))).astype(np.float32)
+    y = (np.sin(X.sum(1)) + 0.05 * rng.normal(size=300)).astype(np.float32)
+    squared = np.sum((X[:, None].astype(float) - X[None]) ** 2, -1)
+    inverse = np.linalg.inv(np.exp(-squared / 2) + 1e-3 * np.eye(300))
+    by_entry = np.outer(inverse @ y, inverse @ y) - inverse
+    slope = jax.grad(lambda k: jc.log_marginal_likelihood(jc.GP(k, 1e-3), X, y))(kernels.RBF())
+    expected = np.sum(by_entry * squared * np.exp(-squared / 2)) / 2
+    assert slope.lengthscale == pytest.approx(expected, rel=3e-3)
+
+
+def test_inducing_points_that_float32_cannot_tell_apart_are_refused_at_low_noise():
+    x = np.linspace(0, 5, 300, dtype=np.float32)
+    with pytest.raises(ValueError, match="too small for float32"):
+        jc.log_marginal_likelihood(jc.GP(kernels.RBF(), 3e-4, solver=solvers.Inducing(100)), x, x)

@@ -200,3 +200,15 @@ def test_each_output_has_its_own_trend():
     gp = jc.GP(kernels.RBF(0.1, dims=0) * kernels.Coregional(2), 0.01, jc.Trend(1))
     post = jc.posterior(gp, np.column_stack([x, output]), np.where(output, 1000 - x, 3 * x))
     assert_close(jc.predict(post, [[10, 0], [10, 1]]).mean, np.array([30, 990]))
+
+
+def test_reverse_mode_twice(series):
+    X, y, noise, X_new = series
+
+    def ours(length):
+        return jc.log_marginal_likelihood(jc.GP(kernels.RBF(length), noise), X, y)
+
+    def theirs(length):
+        return dense(kernels.RBF(length), noise, None, X, y, X_new)[0]
+
+    assert_close(*(jax.jit(jax.grad(jax.grad(f)))(1.0) for f in (ours, theirs)))

@@ -81,7 +81,7 @@ class LBFGS(Module):
         # Go further along a line that is still steep, or back to the minimum of a parabola.
         shrink = jnp.nan_to_num(expected / (2 * (value - state.value + expected)))
         size = line.size * jnp.where(lower, 3, jnp.clip(shrink, 0.1, 0.5))
-        backtracks = line.backtracks + ~lower
+        backtracks = jnp.where(lower, line.backtracks, line.backtracks + 1)
         same = line._replace(
             size=size, position=position, gradient=gradient, gain=gain, backtracks=backtracks
         )

@@ -62,9 +62,8 @@ def fit_on_host(task: Task, starts: int | None, bar: Any, given: GP, rows: Rows)
         raise ValueError("`y` holds no value that is not NaN, so there is nothing to fit.")
     # Neighbours and inducing points wait for the lengthscales that the search finds.
     postponed = starts != 1 and given.solver is not None and given.solver.picks_points
-    gp, filled = (
-        (dataclasses.replace(given, solver=Exact()), rows) if postponed else ready(given, rows)
-    )
+    stand_in = dataclasses.replace(given, solver=Exact())
+    gp, filled = (stand_in, rows) if postponed else ready(given, rows)
     loss = task.loss(gp, filled if task.objective is None else rows)
     if np.isinf(rows.y).any() or not (np.isfinite(rows.X).all() and np.isfinite(loss.start).all()):
         checked_likelihood(*ready(given, rows))  # raises, with the cause
@@ -121,9 +120,8 @@ def traced_fit(task: Task, gp: GP, rows: Rows) -> Fit:
         model, penalty, _ = _finish(loss, poison(best.point, failed))
         with collecting():
             score = penalty - best.value if task.objective is None else likelihood(model, rows)
-        return Fit(
-            model, poison(score, failed), best.converged & ~failed, loss.scores(best.history)
-        )
+        converged = best.converged & ~failed
+        return Fit(model, poison(score, failed), converged, loss.scores(best.history))
 
     entries = len(rows.y) ** 2 if isinstance(gp.solver, Exact) else 64 * len(rows.y)
     return chunked_under_vmap(run, 1 if tuning().loops_are_cheap else block_rows(entries))(gp, rows)

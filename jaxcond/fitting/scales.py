@@ -60,7 +60,7 @@ def typical_values(gp: GP, rows: Rows, free: set[str]) -> list[tuple[Any, Any]]:
     present = ~jnp.isnan(rows.y)
     outputs = find_outputs(gp.kernel, np.arange(rows.X.shape[1]))
     column, count = outputs or (0, 1)
-    member = rows.X[:, column, None] == jnp.arange(count)[None]
+    member = rows.X[:, column, None] == jnp.arange(count, dtype=rows.X.dtype)[None]
     groups = present[:, None] & (member | (not outputs))
     level = _average(rows.y[:, None], groups)
     unknown = isinstance(gp.mean, Trend) or any(path.startswith("mean") for path in free)
@@ -70,7 +70,8 @@ def typical_values(gp: GP, rows: Rows, free: set[str]) -> list[tuple[Any, Any]]:
     rounding = (100 * jnp.finfo(level.dtype).eps * level) ** 2
     variance = jnp.where(variance > rounding, variance, jnp.where(level != 0, level**2, 1))
     middle = _average(rows.X, present[:, None])
-    spread = _average((rows.X - middle[None]) ** 2, present[:, None]) * (jnp.ptp(rows.X, 0) > 0)
+    spread = _average((rows.X - middle[None]) ** 2, present[:, None])
+    spread = jnp.where(jnp.ptp(rows.X, 0) > 0, spread, 0)
     found = list(roles(gp.kernel, np.arange(rows.X.shape[1]), free))
 
     def typical(parameter: Parameter) -> tuple[Any, Any]:
@@ -90,7 +91,11 @@ def typical_values(gp: GP, rows: Rows, free: set[str]) -> list[tuple[Any, Any]]:
             squares = spread[role.columns]
             squares = squares * len(squares) if value.shape == squares.shape else squares.sum()
             return jnp.where(squares > 0, jnp.sqrt(squares), value), 1
-        target = present if role.share is None else role.share * jnp.sum(groups * variance[None], 1)
+        target = (
+            present
+            if role.share is None
+            else role.share * jnp.where(groups, variance[None], 0).sum(1)
+        )
         return _variance_for(target, parameter, role, rows.X, present), 1
 
     return [typical(parameter) for parameter in parameters(gp)]

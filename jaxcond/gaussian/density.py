@@ -113,7 +113,9 @@ def _sample(
         return jax.random.normal(key, shape, dtype).astype(mean.dtype)
 
     draws = structure.draw(normal, shape + mean.shape[:-1])
-    return jnp.add(*aligned(poison(mean, report_mean(mean), 1), draws))
+    # A bad covariance spoils every coordinate, so the first one tells.
+    bad = jnp.logical_or(*aligned(report_mean(mean), jnp.isnan(draws[..., :1]).any(-1)))
+    return poison(jnp.add(*aligned(mean, draws)), bad, 1)
 
 
 def _volume(structure: Structure, dtype: Any) -> Evidence:

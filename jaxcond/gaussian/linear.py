@@ -149,7 +149,7 @@ def _observe(
 
     def by_subtraction() -> tuple[Array, Array, Array]:
         posterior = cov - matmul(whitened, whitened.mT)
-        return mean + matvec(gain, innovation), posterior, jnp.ones(left.shape[:-1], bool)
+        return mean + matvec(gain, innovation), posterior, jnp.ones_like(left.sum(-1), bool)
 
     def by_joseph_form() -> tuple[Array, Array, Array]:
         identity, product = aligned(jnp.eye(cov.shape[-1], dtype=cov.dtype), matmul(gain, matrix))

@@ -172,7 +172,7 @@ def _report_queries(frame: Frame, gp: GP, predictor: Predictor, X: Points, noise
     if X.dtype != jnp.float32:
         return bad
     # A posterior that was built in float64 may have weights that cancel beyond float32's reach.
-    rough = predictor.share < rank_tolerance(1, X.dtype)
+    rough = predictor.share < rank_tolerance(min(predictor.terms, 8), X.dtype)
     rough |= epsilon(X.dtype) * predictor.cancellation(gp.kernel, frame.spread) > MAX_MEAN_ROUNDING
     return bad | report(
         rough, f"The posterior's noise is too small for a prediction in float32. {PRECISION_REMEDY}"

@@ -11,34 +11,44 @@ from jaxcond.linalg.attach import with_value
 from jaxcond.linalg.lanes import total
 from jaxcond.linalg.products import matmul
 from jaxcond.linalg.rows import one_kernel
+from jaxcond.linalg.tolerances import epsilon
 
 # This many columns at a time make a chain of additions, which fuses into one vectorised loop.
 UNROLLED_COLUMNS = 16
 # With fewer points or columns, the derivative is quicker without a matrix product.
 MIN_PRODUCT_POINTS, MIN_PRODUCT_COLUMNS = 48, 2
-# In float32, points within this many lengthscales of their centre lose little to that product.
-MAX_FLOAT32_REACH = 8
+# In float64, points within this many lengthscales of their centre lose few digits to that product.
+MAX_REACH = 30
 
 
-def squared_distances(X1: Points, X2: Points, weights: Float[Array, " d"]) -> Float[Array, "n m"]:
-    """Return Σ weights · (x1 − x2)². Subtracting first keeps the digits of offset inputs."""
-    small = min(len(X1), len(X2)) < MIN_PRODUCT_POINTS or len(weights) < MIN_PRODUCT_COLUMNS
-    if small:
+def squared_distances(
+    X1: Points, X2: Points, weights: Float[Array, " d"], cusped: bool
+) -> Float[Array, "n m"]:
+    """Return Σ weights · (x1 − x2)². Subtracting first keeps the digits of offset inputs.
+
+    In float64 the derivative comes from the expanded square, which is a matrix product. A `cusped`
+    kernel divides it by the distance, and so magnifies its rounding.
+    """
+    if min(len(X1), len(X2)) < MIN_PRODUCT_POINTS or len(weights) < MIN_PRODUCT_COLUMNS:
         return _by_subtraction(X1.T, X2.T, weights)
     X1_fixed, X2_fixed, fixed = lax.stop_gradient((X1, X2, weights))
-    value = _by_subtraction(X1_fixed.T, one_kernel(jnp.transpose)(X2_fixed), fixed)
-    # Expanding the square cancels too much for the value, but a slope can often afford it.
-    centre = X1_fixed.mean(0, keepdims=True)
-    a, b = X1 - centre, X2 - centre
-    if X1.dtype == jnp.float64:
-        return with_value(_by_expansion(a, b, weights), value)
-    reach = lax.stop_gradient(jnp.maximum(abs(a).max(0), abs(b).max(0)) ** 2 * weights)
-    formula = lax.cond(
-        largest(reach > MAX_FLOAT32_REACH**2),
-        jax.checkpoint(lambda: _by_subtraction(X1.T, X2.T, weights), prevent_cse=False),
-        lambda: _by_expansion(a, b, weights),
-    )
-    return with_value(formula, value)
+    transposed = one_kernel(jnp.transpose)(X2_fixed)
+    value = _by_subtraction(X1_fixed.T, transposed, fixed)
+    columns = X1.T, with_value(X2.T, transposed)
+    if X1.dtype != jnp.float64:
+        return _by_subtraction(*columns, weights)
+
+    a, b = (X - X1_fixed.mean(0, keepdims=True) for X in (X1, X2))
+    reach = lax.stop_gradient(jnp.max(jnp.vstack([a, b]) ** 2 * weights[None]))
+
+    def expanded() -> Array:
+        formula = _by_expansion(a, b, weights)
+        # A pair this close adds next to nothing to a cusp's slope, except rounding.
+        return jnp.where(value > epsilon(X1.dtype) * reach, formula, 0) if cusped else formula
+
+    # This is seldom needed, so a plain loop saves compile time.
+    looped = jax.checkpoint(lambda: _by_subtraction(*columns, weights, unroll=1), prevent_cse=False)
+    return with_value(lax.cond(largest(reach > MAX_REACH**2), looped, expanded), value)
 
 
 def _by_expansion(a: Points, b: Points, weights: Array) -> Array:
@@ -48,10 +58,16 @@ def _by_expansion(a: Points, b: Points, weights: Array) -> Array:
     return matmul(left, right.T)
 
 
-def _by_subtraction(a: Float[Array, "d n"], b: Float[Array, "d m"], weights: Array) -> Array:
-    if len(a) <= UNROLLED_COLUMNS:
+def _by_subtraction(
+    a: Float[Array, "d n"],
+    b: Float[Array, "d m"],
+    weights: Array,
+    *,
+    unroll: int = UNROLLED_COLUMNS,
+) -> Array:
+    if len(a) <= unroll:
         return total((a[j, :, None] - b[j, None, :]) ** 2 * weights[j] for j in range(len(a)))
-    groups = -(-len(a) // UNROLLED_COLUMNS)
+    groups = -(-len(a) // unroll)
     size = -(-len(a) // groups)
 
     def grouped(x: Array) -> Array:

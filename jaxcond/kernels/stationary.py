@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +51,8 @@ class Radial(Kernel):
     lengthscale: Any = positive(1.0, "input")
     variance: Any = positive(1.0, "variance")
 
+    cusped: ClassVar[bool] = False  # whether the kernel has a corner at r = 0
+
     @abc.abstractmethod
     def profile(self, squared: Array) -> Array:
         """Return the correlation at r²."""
@@ -62,7 +64,8 @@ class Radial(Kernel):
         weights = per_column(self.lengthscale, "lengthscale", X1.shape[1]) ** -2
         if jnp.size(self.variance) != 1:
             raise ValueError(f"`variance` must be one number, not {jnp.size(self.variance)}.")
-        return jnp.reshape(self.variance, ()) * self.profile(squared_distances(X1, X2, weights))
+        squared = squared_distances(X1, X2, weights, self.cusped)
+        return jnp.reshape(self.variance, ()) * self.profile(squared)
 
 
 class RBF(Radial):
@@ -74,6 +77,8 @@ class RBF(Radial):
 
 class Matern12(Radial):
     """variance · exp(−r)."""
+
+    cusped: ClassVar[bool] = True
 
     def profile(self, squared: Array) -> Array:
         return jnp.exp(-_root(squared))
@@ -105,6 +110,8 @@ class RationalQuadratic(Radial):
 class Spherical(Radial):
     """variance · (1 − 3r/2 + r³/2) up to the range `lengthscale`, in at most three columns."""
 
+    cusped: ClassVar[bool] = True
+
     def profile(self, squared: Array) -> Array:
         return jnp.where(squared < 1, 1 - _root(squared) * (3 - squared) / 2, 0)
 
@@ -121,6 +128,8 @@ class DampedCosine(Radial):
     """variance · exp(−r) · ∏ cos(2π (x − x′)/period), for quasi-periodic series."""
 
     period: Any = positive(1.0, "input")
+
+    cusped: ClassVar[bool] = True
 
     def profile(self, squared: Array) -> Array:
         return jnp.exp(-_root(squared))

@@ -69,7 +69,7 @@ def by_subsets(
 
     formulas = {
         "log_determinant": lambda: (
-            solved["log_determinant"] + few_gaps[:, 0] * tables.log_determinant
+            solved["log_determinant"] + jnp.where(few_gaps[:, 0], tables.log_determinant, 0)
         ),
         "quadratic": quadratic,
         "weights": lambda: jnp.where(

@@ -54,7 +54,7 @@ def sweep(tiles: Float[Array, "tiles h h"], columns: Float[Array, "blocks h c"])
     row_of, column_of = tile_positions(blocks)
     numbers = jnp.arange(blocks, dtype=jnp.int32)
 
-    def step(k: Array, state: Swept) -> Swept:
+    def step(state: Swept, k: Array) -> tuple[Swept, None]:
         low, high = jnp.minimum(numbers, k), jnp.maximum(numbers, k)
         panel = state.tiles[high * (high + 1) // 2 + low]
         panel = jnp.where((numbers < k)[:, None, None], panel.mT, panel)
@@ -77,10 +77,10 @@ def sweep(tiles: Float[Array, "tiles h h"], columns: Float[Array, "blocks h c"])
             jnp.where(own, 0, state.weights) - pulled,
             state.gram + matmul(whitened, whitened.T),
             state.pivots.at[k].set(pivots),
-        )
+        ), None
 
     start = Swept(tiles, columns, jnp.zeros((count, count), tiles.dtype), columns[..., 0])
-    return lax.fori_loop(jnp.int32(0), jnp.int32(blocks), step, start)
+    return lax.scan(step, start, numbers)[0]
 
 
 def _at(array: Array, index: Array) -> Array:

@@ -17,12 +17,14 @@ from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.products import diagonal, gram_of, matmul
 from jaxcond.linalg.rows import sum_rows
 from jaxcond.linalg.sharding import Shards, sum_shards
-from jaxcond.linalg.tolerances import resolution
+from jaxcond.linalg.tolerances import rank_tolerance, resolution
 from jaxcond.linalg.tuning import block_rows
 from jaxcond.linalg.whitening import whitening
 
 # The default points are chosen from this many candidates for each.
 CANDIDATES = 20
+# Points that rounding cannot tell apart are dropped, which may cost this share of the noise.
+MAX_DROPPED = 0.02
 
 
 class Inducing(Solver):
@@ -65,7 +67,7 @@ class Inducing(Solver):
 
     def _summarise(self, kernel: Kernel, data: Data) -> tuple[Evidence, "Summary"]:
         points = jnp.asarray(self.points)
-        upper, order, share, _, semidefinite = whitening(kernel.matrix(points, points))
+        upper, order, share, singular, semidefinite = whitening(kernel.matrix(points, points))
         points, size = points[order], len(points)
         sums, log_noise, signal, lost = sum_shards(_sum_terms, (kernel, points, upper), data)
         capacitance = sums[:size, :size] + jnp.eye(size, dtype=sums.dtype)
@@ -75,6 +77,9 @@ class Inducing(Solver):
         # The bound charges for the variance that the inducing points leave unexplained.
         unexplained = signal - diagonal(sums)[:size].sum()
         unresolved = ~semidefinite | (lost > 0)
+        if sums.dtype == jnp.float32:
+            dropped = rank_tolerance(size, sums.dtype) * signal / data.present.sum(dtype=sums.dtype)
+            unresolved |= singular & (dropped > MAX_DROPPED)
         evidence = Evidence(results["log_determinant"] + log_noise + unexplained, gram, unresolved)
         weights = matmul(upper, results["weights"].T)
         return evidence, Summary(gram, share, points, weights, upper, results["inverse_root"])
@@ -95,16 +100,11 @@ def _sum_terms(
 
     def terms(real: Array, *rows: Array) -> tuple[Array, ...]:
         X, columns, noise, present = rows
-        weight = (real & present) / noise
+        counted = (real & present).astype(noise.dtype)
         whitened = jnp.hstack([matmul(kernel.matrix(X, points), upper), columns])
-        ratio = kernel.diagonal(X) * weight
-        scaled = whitened * ((real & present) / jnp.sqrt(noise))[:, None]
-        return (
-            gram_of(scaled),
-            jnp.sum(real * jnp.log(noise)),
-            ratio.sum(),
-            jnp.sum(limit * ratio > 1),
-        )
+        gram = gram_of(whitened * (counted / jnp.sqrt(noise))[:, None])
+        ratio = kernel.diagonal(X) * counted / noise
+        return gram, jnp.sum(counted * jnp.log(noise)), ratio.sum(), jnp.sum(limit * ratio > 1)
 
     return sum_rows(terms, tuple(data), block_rows(len(points) // 2, at_least=len(points)))
 

@@ -87,6 +87,7 @@ class Vecchia(Solver):
 
 def _probes(X: Any) -> Any:
     """Return where a few rows lie within the range of the data, in hundredths."""
+    library: Any = jnp if is_traced(X) else np
     low, high = X.min(0, keepdims=True), X.max(0, keepdims=True)
     numbers = np.linspace(0, len(X) - 1, PROBES).astype(int)
     if is_traced(X):  # a sum, unlike an index, needs no gather of sharded rows
@@ -94,7 +95,7 @@ def _probes(X: Any) -> Any:
         rows = jnp.where(picks, X[None], 0).sum(1)
     else:
         rows = X[numbers]
-    return (100 * (rows - low) / (high - low + (high == low))).astype(np.int32)
+    return (100 * (rows - low) / library.where(high > low, high - low, 1)).astype(np.int32)
 
 
 def _sum_terms(shards: Shards, kernel: Kernel, rows: tuple[Data, Array]) -> tuple[Array, ...]:
