@@ -115,7 +115,8 @@ def _initial(method: Any, start: Vector) -> State:
 @jax.jit
 def _advance(method: Any, state: State, value: Array, gradient: Vector) -> State:
     usable = jnp.isfinite(value) & jnp.isfinite(gradient).all()
-    with jax.default_matmul_precision("highest"):  # reaches the products inside optax
+    # These reach the code inside optax.
+    with jax.default_matmul_precision("highest"), jax.numpy_dtype_promotion("standard"):
         return method.advance(
             state, jnp.where(usable, value, jnp.inf), jnp.where(usable, gradient, 0)
         )
