@@ -35,6 +35,11 @@ def _entries(array: Array) -> list[Array]:
     return [_part(array, index, index + 1) for index in range(len(array))]
 
 
+def _batch_last(array: Array) -> Array:
+    """XLA transposes two axes faster than three."""
+    return lax.collapse(array, 1).T.reshape(*array.shape[1:], len(array))
+
+
 class Lanes:
     """The factor L of symmetric matrices, held as (row, column, batch). See `Lapack`."""
 
@@ -57,7 +62,7 @@ class Lanes:
     @staticmethod
     def map(function: Callable[..., Any], shared: Any, matrix: Array, residual: Array) -> Any:
         def on_chunk(shared: Any, *arrays: Array) -> Any:
-            results = one_kernel(function)(shared, *(jnp.moveaxis(x, 0, -1) for x in arrays))
+            results = one_kernel(function)(shared, *map(_batch_last, arrays))
             return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), results)
 
         def loop(shared: Any, *rows: Array) -> Any:

@@ -14,7 +14,7 @@ from jaxcond.linalg.indices import Indices, blocks_of
 from jaxcond.linalg.products import diagonal, matmul
 from jaxcond.linalg.rows import balanced, map_rows
 from jaxcond.linalg.tolerances import MAX_ASYMMETRY, epsilon
-from jaxcond.linalg.tuning import tuning
+from jaxcond.linalg.tuning import block_rows
 
 MIN_PROBED_SIZE = 32
 
@@ -49,7 +49,7 @@ class Lapack:
     def map(function: Callable[..., Any], shared: Any, matrix: Array, residual: Array) -> Any:
         """Call `function` on chunks in the working layout. Outside it, the batch axis is first."""
         entries = (matrix.size + residual.size) // max(1, len(matrix))
-        chunk = balanced(len(matrix), max(1, tuning().library_entries // max(1, entries)))
+        chunk = balanced(len(matrix), block_rows(entries))
         return map_rows(functools.partial(function, shared), (matrix, residual), chunk)
 
     diagonal = staticmethod(diagonal)

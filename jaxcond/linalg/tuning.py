@@ -11,7 +11,6 @@ class Tuning(NamedTuple):
     chunk_entries: int  # matrix entries that one step of a loop over small matrices holds
     max_chunk_rows: int
     block_entries: int  # entries that one step of a loop over matrix products holds
-    library_entries: int  # entries that one batched LAPACK call takes, and spreads over the cores
     max_lane_pivots: int  # beyond this the unrolled code compiles slowly and loses to LAPACK
     careful_rows: int  # rows that take the rank-revealing path along with a singular one
     subset_rows: int  # rows with different masks that are padded to one size
@@ -24,7 +23,6 @@ CPU = Tuning(
     chunk_entries=2**12,
     max_chunk_rows=248,
     block_entries=2**18,
-    library_entries=2**22,
     max_lane_pivots=20,
     careful_rows=16,
     subset_rows=64,
@@ -37,7 +35,6 @@ ACCELERATOR = Tuning(
     chunk_entries=2**26,
     max_chunk_rows=2**20,
     block_entries=2**26,
-    library_entries=2**26,
     max_lane_pivots=20,
     careful_rows=4096,
     subset_rows=2**14,
