@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxcond.linalg.indices import Indices, blocks_of
-from jaxcond.linalg.products import diagonal, matmul
+from jaxcond.linalg.products import diagonal, einsum, matmul, symmetrize
 from jaxcond.linalg.rows import balanced, map_rows
 from jaxcond.linalg.tolerances import MAX_ASYMMETRY, epsilon
 from jaxcond.linalg.tuning import block_rows
@@ -65,21 +65,24 @@ class Lapack:
     ) -> tuple[list[Array], Array]:
         """Return the symmetric part's blocks, and whether the total asymmetry is tolerable."""
         size, weight = matrix.shape[-1], lax.rsqrt(abs(diagonal(matrix)))
-        blocks = blocks_of(matrix, pivots, rest, 1, average=True)
 
-        def tolerable() -> Array:
+        def averaged() -> tuple[list[Array], Array]:
             excess = (matrix - matrix.mT) * weight[:, :, None] * weight[:, None, :]
-            return jnp.sum(excess**2, (1, 2)) <= MAX_ASYMMETRY**2
+            tolerable = jnp.sum(excess**2, (1, 2)) <= MAX_ASYMMETRY**2
+            return blocks_of(matrix, pivots, rest, 1, average=True), tolerable
+
+        def as_given() -> tuple[list[Array], Array]:
+            a, b, c = blocks_of(matrix, pivots, rest, 1)
+            return [a, b, symmetrize(c)], jnp.ones(len(matrix), bool)
 
         if size < MIN_PROBED_SIZE:
-            return blocks, tolerable()
-        # That sum is slow, and pᵀAq − qᵀAp for random vectors shows whether it is needed.
-        randoms = np.random.default_rng(0).uniform(-1, 1, (1, 2, size)).astype(matrix.dtype)
-        probes = weight[:, None] * randoms
-        images = matmul(probes, matrix)
-        skew = jnp.sum(images[:, 0] * probes[:, 1] - images[:, 1] * probes[:, 0], -1)
-        symmetric = abs(skew) < size * epsilon(matrix.dtype)
-        return blocks, lax.cond(symmetric.all(), lambda: symmetric, tolerable)
+            return averaged()
+        # Reading a transpose is slow, and two products with a random vector show if that is needed.
+        probe = weight * np.random.default_rng(0).uniform(-1, 1, (1, size)).astype(matrix.dtype)
+        skew = einsum("bij,bj->bi", matrix, probe) - einsum("bi,bij->bj", probe, matrix)
+        return lax.cond(
+            jnp.all(abs(skew) * weight < size * epsilon(matrix.dtype)), as_given, averaged
+        )
 
     @staticmethod
     def gram(left: Array, right: Array) -> Array:
