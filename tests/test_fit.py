@@ -267,3 +267,12 @@ def test_an_objective_in_tiny_units():
     fit = jc.fit(DEFAULT, X, Y, objective=closeness, starts=1)
     assert fit.model.kernel.lengthscale == pytest.approx(3, rel=1e-3)
     assert fit.history[0] == pytest.approx(-1e-12 * np.log(3) ** 2, abs=0, rel=1e-6)
+
+
+def test_an_objective_meets_only_the_solver_that_was_asked_for():
+    def score(gp, X, y):
+        assert isinstance(gp.solver, solvers.Vecchia)
+        return jc.log_marginal_likelihood(gp, X, y)
+
+    fit = jc.fit(jc.GP(kernels.RBF(), solver=solvers.Vecchia(5)), X, Y, objective=score)
+    assert_close(fit.history[-1], fit.log_likelihood)

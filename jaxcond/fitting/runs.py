@@ -62,9 +62,12 @@ def fit_on_host(task: Task, starts: int | None, bar: Any, given: GP, rows: Rows)
         raise ValueError("`y` holds no value that is not NaN, so there is nothing to fit.")
     # Neighbours and inducing points wait for the lengthscales that the search finds.
     postponed = starts != 1 and given.solver is not None and given.solver.picks_points
-    stand_in = dataclasses.replace(given, solver=Exact())
-    gp, filled = (stand_in, rows) if postponed else ready(given, rows)
-    loss = task.loss(gp, filled if task.objective is None else rows)
+    if postponed:  # the search needs no objective, which would meet all the rows with `Exact`
+        gp, filled = dataclasses.replace(given, solver=Exact()), rows
+        loss = dataclasses.replace(task, objective=None).loss(gp, rows)
+    else:
+        gp, filled = ready(given, rows)
+        loss = task.loss(gp, filled if task.objective is None else rows)
     if np.isinf(rows.y).any() or not (np.isfinite(rows.X).all() and np.isfinite(loss.start).all()):
         checked_likelihood(*ready(given, rows))  # raises, with the cause
     optima = search(loss, starts, bar) if starts != 1 and len(loss.start) else []
