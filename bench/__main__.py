@@ -13,10 +13,20 @@ def main():
     import jax
     import numpy as np
 
-    from bench import accuracy, algebra, conditioning, large, missing, processes
+    import jaxcond as jc
+    from bench import (
+        accuracy,
+        algebra,
+        conditioning,
+        large,
+        line_search,
+        missing,
+        processes,
+        programs,
+    )
     from bench.harness import HEADER, Settings
 
-    modules = conditioning, algebra, missing, processes, large
+    modules = conditioning, algebra, missing, processes, large, programs, line_search
     jobs = {job.__name__: job for module in modules for job in module.JOBS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"any of: accuracy, {', '.join(jobs)}")
@@ -42,7 +52,8 @@ def main():
         print(HEADER)
         for name in options.jobs or names:
             if name != "accuracy":
-                jobs[name](settings)
+                with jc.working_dtype(dtype):  # the peers compute in this dtype too
+                    jobs[name](settings)
                 jax.clear_caches()
 
 

@@ -130,7 +130,8 @@ def errors(path, condition, dtype):
             ]
         )
 
-    return rms(PATHS[path](cov, x)), rms(_each(lapack, cov, x))
+    with jc.working_dtype(dtype):
+        return rms(PATHS[path](cov, x)), rms(_each(lapack, cov, x))
 
 
 def report(settings):

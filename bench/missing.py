@@ -92,6 +92,28 @@ def imputer(settings):
     )
 
 
+def factor_fit(settings):
+    """Ten factors against a full covariance, and then with four times the columns."""
+    rows, size = settings.pick(cpu=(5000, 500), small=(200, 12))
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows, 10)) @ rng.normal(size=(10, 4 * size))
+    x += rng.normal(size=x.shape) * rng.uniform(0.5, 2, 4 * size)
+    x[rng.random(x.shape) < 0.1] = np.nan
+
+    def fit(columns, rank):
+        return lambda: jc.fit_gaussian(x[:, :columns], rank, progress=False)
+
+    def summary(fit):
+        return f"log-likelihood {fit.log_likelihood:.2f} in {len(fit.history)} steps"
+
+    for columns, peers in (
+        (size, {"full covariance": fit(size, None)}),
+        (4 * size, {f"rank 10, D={size}": fit(size, 10)}),
+    ):
+        name = f"fit of rank 10, {rows:,} × {columns:,}, 10% missing"
+        compare(name, fit(columns, 10), peers, describe=summary, rounds=1)
+
+
 def long_table(settings):
     """Run this job alone: it reports the growth of the process's peak memory."""
     rows = settings.pick(cpu=100_000, small=200)
@@ -107,4 +129,4 @@ def long_table(settings):
     print(f"peak memory grew by {growth / x.nbytes:.1f}× the table, which is included")
 
 
-JOBS = [impute, masked, masked_gradient, imputer, long_table]
+JOBS = [impute, masked, masked_gradient, imputer, factor_fit, long_table]

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 
 @custom_vmap
@@ -20,6 +20,14 @@ def largest(values: Array) -> Array:
 
 
 largest.def_vmap(lambda size, batched, values: (largest(values), False))
+
+
+def nan_where(bad: Bool[Array, "*batch"], value: Array, core_ndim: int = 0) -> Array:
+    """Turn the bad batch members into NaN. Multiplying makes their gradients NaN too."""
+    # The extra axis is for `jax.vmap`, which cannot map a scalar `where` over explicit mesh axes.
+    factor = jnp.where(jnp.expand_dims(bad, -1), jnp.nan, 1).astype(value.dtype)
+    factor = factor.reshape(factor.shape[:-1] + (1,) * core_ndim)
+    return jnp.multiply(*jnp.broadcast_arrays(value, factor))
 
 
 def select_members(flags: Array, chosen: Any, others: Any) -> Any:

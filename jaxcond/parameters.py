@@ -1,17 +1,21 @@
 """Hyperparameters are plain leaves. Their field says whether they are positive, and their units."""
 
 import dataclasses
-import functools
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
 
-from jaxcond.errors import report
-from jaxcond.inputs import as_parameter, is_float
+from jaxcond.boundary import OK, Status, check
+from jaxcond.boundary.inputs import as_parameter
+from jaxcond.boundary.module import is_float
+from jaxcond.boundary.tables import names_of
 
-Units = Literal["input", "variance", "target", "location"] | None
+T = TypeVar("T")
+Units = Literal["input", "variance", "shape", "target", "location", "origin"] | None
 
 
 class Parameter(NamedTuple):
@@ -30,14 +34,28 @@ def positive(default: Any = 1.0, units: Units = None) -> Any:
     Args:
         default: The field's default value.
         units: `"input"` for a distance along the input columns, `"variance"` for a factor that
-            multiplies the whole kernel, or `None`. `fit` takes its starting values from the data
-            in those units.
+            multiplies the whole kernel, or `"shape"` for a number without units. `fit` takes its
+            starting values from the data in those units. With `None` it measures how the field
+            acts on the kernel.
     """
     metadata = {"positive": True, "units": units}
-    return eqx.field(default=default, converter=as_parameter, metadata=metadata)
+    converter = _as_lengths if units == "input" else as_parameter
+    return eqx.field(default=default, converter=converter, metadata=metadata)
 
 
-def parameters(model: Any) -> list[Parameter]:
+class ByColumn(NamedTuple):
+    """A dict or a Series of lengths, which a kernel matches to its columns when it is built."""
+
+    lengths: Any
+
+
+def _as_lengths(value: Any) -> Any:
+    names = names_of(value)
+    is_named = names and all(isinstance(name, str) for name in names)
+    return ByColumn(value) if is_named else as_parameter(value)
+
+
+def parameters(model: PyTree) -> list[Parameter]:
     """Describe each leaf of `model`, in the order of `jax.tree.leaves`."""
     found = []
     for keys, value in jax.tree.leaves_with_path(model):
@@ -57,19 +75,19 @@ def parameters(model: Any) -> list[Parameter]:
     return found
 
 
-def unconstrain(model: Any) -> Any:
+def unconstrain(model: T) -> T:
     """Replace the positive parameters by their logarithms, for an optimiser of your own."""
-    return _map_positive(jnp.log, model)
+    return _map_positive("log", model)
 
 
-def constrain(model: Any) -> Any:
+def constrain(model: T) -> T:
     """Undo `unconstrain`."""
-    return _map_positive(jnp.exp, model)
+    return _map_positive("exp", model)
 
 
-def report_parameters(model: Any) -> Any:
-    """Report parameters that are outside their range, and return whether there are any."""
-    flags = []
+def check_parameters(model: PyTree) -> Status:
+    """Check that each parameter lies in its range."""
+    status = OK
     for path, value, is_positive, units, _ in parameters(model):
         if not is_float(value):
             continue
@@ -78,10 +96,15 @@ def report_parameters(model: Any) -> Any:
             good, need = good & (value >= 0), "finite and not negative"
         elif is_positive:
             good, need = good & (value > 0), "finite and positive"
-        flags.append(report(~good.all(), f"`{path}` must be {need}."))
-    return functools.reduce(jnp.logical_or, flags, jnp.array(False))
+        status += check(~good.all(), f"`{path}` must be {need}.")
+    return status
 
 
-def _map_positive(function: Any, model: Any) -> Any:
-    leaves = [function(p.value) if p.positive else p.value for p in parameters(model)]
+@np.errstate(divide="ignore")  # a variance may be zero
+def _map_positive(function: str, model: T) -> T:
+    def apply(value: Array) -> Array:
+        on_host = not (isinstance(value, jax.Array) or jax.enable_x64.value)
+        return getattr(np if on_host else jnp, function)(value)
+
+    leaves = [apply(p.value) if p.positive else p.value for p in parameters(model)]
     return jax.tree.unflatten(jax.tree.structure(model), leaves)

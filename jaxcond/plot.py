@@ -5,12 +5,18 @@ from typing import Any, Literal
 import numpy as np
 from scipy.special import ndtri
 
+from jaxcond.boundary.dates import DATES
+from jaxcond.boundary.inputs import as_floats
 from jaxcond.extras import needs_extra
 from jaxcond.fitting.result import Fit
-from jaxcond.gaussian.conditioning import condition, marginal
+from jaxcond.gaussian import naming
+from jaxcond.gaussian.conditioning import impute
 from jaxcond.gaussian.distribution import Gaussian
+from jaxcond.gaussian.marginals import marginal
+from jaxcond.gaussian.selection import select
+from jaxcond.gp.centring import about, restored
 from jaxcond.gp.posterior import Posterior
-from jaxcond.gp.prediction import predicted
+from jaxcond.gp.prediction import predict
 
 with needs_extra("plot"):
     import matplotlib.pyplot as plt
@@ -23,18 +29,18 @@ def band(
     post: Posterior, X_new: Any, level: float = 0.95, noisy: bool = False, ax: Axes | None = None
 ) -> Axes:
     """Draw the data, and the predicted mean with its band of probability `level`, in one column."""
-    _require_columns(post, 1, "band")
+    inputs, targets = _data(post, 1, "band")
     ax = ax or plt.subplots()[1]
-    x, known = post.as_inputs(X_new)[:, 0], np.asarray(post.rows.X)[:, 0]
-    x = np.sort(x)
+    x, known = np.sort(post.as_inputs(X_new)[:, 0]), inputs[:, 0]
     mean, deviation = _moments(post, x[:, None], noisy)
-    if getattr(getattr(X_new, "dtype", None), "kind", None) == "M":
+    if post.gp.labels and set(post.gp.labels.kinds or ()) & set(DATES):
         x, known = ((1e6 * seconds).astype("datetime64[us]") for seconds in (x, known))
     reach = ndtri((1 + level) / 2) * deviation
-    ax.plot(known, post.rows.y, ".", color="0.25", markersize=3, label="data")
+    ax.plot(known, targets, ".", color="0.25", markersize=3, label="data")
     (line,) = ax.plot(x, mean, linewidth=1.2, label="mean")
     style: dict[str, Any] = {"color": line.get_color(), "alpha": 0.25, "linewidth": 0}
     ax.fill_between(x, mean - reach, mean + reach, label=f"{level:.0%} band", **style)
+    ax.set(xlabel=post.names[0] if post.names else ax.get_xlabel())
     ax.legend()
     return ax
 
@@ -50,11 +56,11 @@ def field(
     With both, colour gives the mean and contours the deviation. `extent` is (left, right, bottom,
     top), by default that of the data.
     """
-    _require_columns(post, 2, "field")
+    inputs, targets = _data(post, 2, "field")
     if show not in ("mean", "deviation", "both"):
         raise ValueError(f'`show` must be "mean", "deviation" or "both", not {show!r}.')
     ax = ax or plt.subplots()[1]
-    known = np.asarray(post.rows.X, float)[~np.isnan(post.rows.y)]
+    known = inputs[~np.isnan(targets)]
     limits = (
         np.column_stack([known.min(0), known.max(0)])
         if extent is None
@@ -88,27 +94,30 @@ def ellipses(
     gaussian: Gaussian,
     observed: Any = None,
     values: Any = None,
-    dims: tuple[int, int] = (0, 1),
+    dims: Any = (0, 1),
     level: float = 0.95,
     ax: Axes | None = None,
 ) -> Axes:
     """Outline the region of probability `level` of two coordinates, before and after conditioning.
 
-    `observed` and `values` are as for `condition`. If one of `dims` is observed, the conditional
-    region is a segment.
+    `observed` and `values` are as for `condition`, and `dims` may be names. If one of `dims` is
+    observed, the conditional region is a segment.
     """
     if gaussian.mean.ndim != 1:
         raise ValueError("`ellipses` draws one Gaussian, not a batch.")
     ax = ax or plt.subplots()[1]
+    size = len(gaussian.mean)
+    dims = select(dims, size, gaussian.labels).chosen.positions()
     pair = marginal(gaussian, dims)
     _outline(ax, pair.mean, pair.cov, level, "joint")
     if observed is not None:
-        rest, size = condition(gaussian, observed, values), len(gaussian.mean)
-        mean, cov, free = np.zeros(size), np.zeros((size, size)), np.ones(size, bool)
-        mean[observed], free[observed] = values, False
-        mean[free], cov[np.ix_(free, free)] = rest.mean, rest.cov
-        _outline(ax, mean[list(dims)], cov[np.ix_(dims, dims)], level, "conditional")
-    ax.set(xlabel=f"x[{dims[0]}]", ylabel=f"x[{dims[1]}]")
+        (_, selection, values), _ = naming.condition(gaussian, observed, values)
+        row = np.full(size, np.nan)
+        row[select(selection, size).chosen.positions()] = as_floats(values, "values")
+        pair = marginal(impute(gaussian, row), dims)
+        _outline(ax, pair.mean, pair.cov, level, "conditional")
+    titles = pair.names or [f"x[{dim}]" for dim in dims]
+    ax.set(xlabel=titles[0], ylabel=titles[1])
     ax.legend()
     return ax
 
@@ -123,16 +132,20 @@ def history(fit: Fit, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _require_columns(post: Posterior, count: int, name: str) -> None:
+def _data(post: Posterior, count: int, name: str) -> tuple[Any, Any]:
+    """Return the inputs, which must have `count` columns, and the targets."""
     if post.rows.X.shape[1] != count:
         raise ValueError(
             f"`{name}` draws {count} input column(s), but the data have {post.rows.X.shape[1]}."
         )
+    X: Any = np.asarray(post.rows.X, float)
+    y: Any = np.asarray(post.rows.y, float)
+    return about(post.frame.origin, X, 1), restored(post.frame.origin, X, y)
 
 
 def _moments(post: Posterior, X: np.ndarray, noisy: bool) -> tuple[np.ndarray, np.ndarray]:
-    mean, covariance = predicted(post, X, noisy, None)
-    return np.asarray(mean), np.sqrt(covariance.moments("variance")[0])
+    prediction = predict(post, X, noisy)
+    return np.asarray(prediction.mean), np.sqrt(prediction.variance)
 
 
 def _outline(ax: Axes, mean: Any, cov: Any, level: float, label: str) -> None:

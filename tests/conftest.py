@@ -6,25 +6,57 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import jaxcond as jc
+
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 
+UNOPTIMISED = {
+    "factors",
+    "hard_fits",
+    "integrations",
+    "kernels",
+    "labels",
+    "programs",
+    "properties",
+    "regressor",
+    "resources",
+    "solvers",
+    "stored",
+}
+
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the exhaustive cases")
+    parser.addoption("--costly", action="store_true", help="also run the tests that compile long")
+    parser.addoption("--slow", action="store_true", help="run those, and the exhaustive cases")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
-        items[:] = [x for x in items if not x.get_closest_marker("slow")]
+    if config.getoption("--slow"):
+        return
+    left_out = {"slow"} if config.getoption("--costly") else {"slow", "costly"}
+    skipped = [x for x in items if any(map(x.get_closest_marker, left_out))]
+    config.hook.pytest_deselected(items=skipped)
+    items[:] = [x for x in items if x not in skipped]
+
+
+@pytest.fixture(autouse=True)
+def release_compiled_code():
+    """Each executable holds up to hundreds of memory maps, and a process may have only 65,530."""
+    yield
+    maps = pathlib.Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
 
 
 @pytest.fixture(autouse=True, scope="module")
-def release_compiled_code():
-    """Thousands of executables in one process exhaust its memory mappings."""
+def skip_the_optimiser(request):
+    """Compiling is most of a test's time. These modules test what happens before XLA optimises."""
+    name = "jax_disable_most_optimizations"
+    before = jax.config.read(name)
+    jax.config.update(name, before or request.path.stem.removeprefix("test_") in UNOPTIMISED)
     yield
-    jax.clear_caches()
+    jax.config.update(name, before)
 
 
 @pytest.fixture
@@ -34,8 +66,8 @@ def rng():
 
 @pytest.fixture(params=[np.float64, np.float32], ids=["float64", "float32"])
 def dtype(request):
-    """Run in float64, and in float32 under JAX's default settings."""
-    with jax.enable_x64(request.param == np.float64):
+    """Run in float64, and in float32 throughout with x64 off."""
+    with jax.enable_x64(request.param == np.float64), jc.working_dtype(request.param):
         yield request.param
 
 

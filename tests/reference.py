@@ -2,6 +2,9 @@
 
 import collections
 import contextlib
+import functools
+import pathlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +16,16 @@ import jaxcond as jc
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@functools.cache
+def documented(name):
+    """Run the block of docs/extending.md that defines a class, and return the class."""
+    page = (pathlib.Path(__file__).parent.parent / "docs/extending.md").read_text()
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    names = {"__name__": __name__}
+    exec(next(block for block in blocks if f"class {name}(" in block), names)
+    return names[name]
 
 
 def random_cov(rng, size, batch=(), dtype=np.float64):

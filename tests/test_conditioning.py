@@ -17,6 +17,7 @@ from tests.reference import assert_close, conditional, log_normal, random_cov, s
 
 @settings(max_examples=4, deadline=None, derandomize=True)
 @given(st.integers(2, 9), st.sampled_from([np.float32, np.float64]), st.integers(0, 2**31))
+@pytest.mark.costly
 def test_the_three_identities(size, dtype, seed):
     rng = np.random.default_rng(seed)
     observed = rng.permutation(size)[: rng.integers(1, size)]
@@ -64,6 +65,7 @@ def test_batched_gradient_is_the_symmetric_closed_form(rng, dtype):
     assert_close(gradient, gradient.mT, tolerance=4 * np.finfo(dtype).eps)
 
 
+@pytest.mark.costly
 def test_finite_differences_agree_to_second_order(rng):
     @jax.jit
     def function(mean, cov, values):
@@ -127,6 +129,7 @@ def test_kalman_filter_on_the_nile(form):
     assert scores.sum() == pytest.approx(-641.585578, abs=1e-6)
 
 
+@pytest.mark.costly
 def test_low_rank_never_forms_the_matrix(rng):
     size = 100_000
     factor, x = rng.normal(size=(size, 20)), rng.normal(size=size)

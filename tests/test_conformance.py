@@ -1,5 +1,6 @@
 """Every structure × function × transform × dtype, against dense textbook formulas."""
 
+import functools
 import itertools
 
 import jax
@@ -8,7 +9,9 @@ import numpy as np
 import pytest
 
 import jaxcond as jc
-from tests.reference import assert_close, conditional, log_normal, slow
+from jaxcond.gaussian.linear import measured
+from jaxcond.linalg.indices import Indices
+from tests.reference import assert_close, conditional, documented, log_normal, slow
 
 SIZE, RANK = 5, 2
 OBSERVED, MASK = np.array([3, 0]), np.array([True, False, True, True, False])
@@ -20,11 +23,21 @@ def dense(factor, diagonal):
     return factor @ factor.T + jnp.diag(diagonal)
 
 
+Scaled = documented("Scaled")
+
+
+def scaled(*parts):
+    """Return the form that the manual's reader writes."""
+    deviations = jnp.sqrt(jnp.diag(dense(*parts)))
+    return Scaled(deviations, dense(*parts) / jnp.outer(deviations, deviations))
+
+
 STRUCTURES = {
     "dense": dense,
     "cholesky": lambda *parts: jc.Cholesky(jnp.linalg.cholesky(dense(*parts))),
     "precision": lambda *parts: jc.Precision(jnp.linalg.inv(dense(*parts))),
     "low_rank": jc.LowRank,
+    "own": scaled,
 }
 
 
@@ -114,7 +127,7 @@ def scalar(function):
 
 
 def stacked(flat):
-    return flat * jnp.linspace(1, 1.5, 17, dtype=flat.dtype)[:, None]
+    return flat[None] * jnp.linspace(1, 1.5, 17, dtype=flat.dtype)[:, None]
 
 
 TRANSFORMS = {
@@ -130,34 +143,59 @@ TRANSFORMS = {
 def cases():
     """The quick run meets every structure × function once, and cycles through the rest."""
     variants = list(itertools.product(["float64", "float32"], TRANSFORMS))
-    for number, pair in enumerate(itertools.product(STRUCTURES, FUNCTIONS)):
-        quick = variants[(number + 5 * (number // len(FUNCTIONS))) % len(variants)]
-        if quick[1] == "hessian" and pair[0] != "dense":  # these take longest to compile
+    for (row, function), variant, (column, structure) in itertools.product(
+        enumerate(FUNCTIONS), variants, enumerate(STRUCTURES)
+    ):
+        quick = variants[(row + 5 * column) % len(variants)]
+        if quick[1] == "hessian" and structure != "dense":  # these take longest to compile
             quick = quick[0], "jit"
-        for variant in variants:
-            yield (*pair, *variant) if variant == quick else slow(*pair, *variant)
+        case = structure, function, *variant
+        yield case if variant == quick and (structure != "own" or row % 3 == 0) else slow(*case)
+
+
+FLAT = np.float32(0.6 * np.random.default_rng(0).normal(size=SIZE * (3 + RANK)))
+
+
+def unpack(flat):
+    mean, x, diagonal, factor = jnp.split(flat, [SIZE, 2 * SIZE, 3 * SIZE])
+    return mean, x, factor.reshape(SIZE, RANK), 0.5 + diagonal**2
+
+
+@functools.cache
+def expected(function, transform):
+    def formula(flat):
+        mean, x, *parts = unpack(flat)
+        return FUNCTIONS[function][1](mean, dense(*parts), x)
+
+    return jax.device_get(jax.jit(TRANSFORMS[transform](formula))(FLAT.astype(float)))
 
 
 @pytest.mark.parametrize(("structure", "function", "precision", "transform"), list(cases()))
-def test_matches_the_dense_formula(structure, function, precision, transform, rng):
-    ours, theirs = FUNCTIONS[function]
-
-    def unpack(flat):
-        mean, x, diagonal, factor = jnp.split(flat, [SIZE, 2 * SIZE, 3 * SIZE])
-        return mean, x, factor.reshape(SIZE, RANK), 0.5 + diagonal**2
+def test_matches_the_dense_formula(structure, function, precision, transform):
+    """Rank promotion is strict, which refuses all that the default does and changes no value."""
 
     def actual(flat):
         mean, x, *parts = unpack(flat)
-        return ours(jc.Gaussian(mean, STRUCTURES[structure](*parts)), x)
+        return FUNCTIONS[function][0](jc.Gaussian(mean, STRUCTURES[structure](*parts)), x)
 
-    def expected(flat):
-        mean, x, *parts = unpack(flat)
-        return theirs(mean, dense(*parts), x)
-
-    flat = (0.6 * rng.normal(size=SIZE * (3 + RANK))).astype(precision)
-    result = jax.jit(TRANSFORMS[transform](actual))(flat)
+    with jax.numpy_rank_promotion("raise"):
+        result = jax.jit(TRANSFORMS[transform](actual))(FLAT.astype(precision))
     assert all(leaf.dtype == precision for leaf in jax.tree.leaves(result))
-    assert_close(result, jax.jit(TRANSFORMS[transform](expected))(flat.astype(float)), flat.dtype)
+    assert_close(result, expected(function, transform), np.dtype(precision))
+
+
+@pytest.mark.parametrize("structure", STRUCTURES)
+def test_conditioning_yields_its_gain_and_evidence(structure):
+    mean, x, *parts = unpack(FLAT.astype(float))
+    g, cov = jc.Gaussian(mean, STRUCTURES[structure](*parts)), dense(*parts)
+    chosen, rest, picks = Indices.between(0, 2), Indices.between(2, SIZE), jnp.eye(2, SIZE)
+    by_split, _ = g.structure.split(chosen, rest, (x - mean)[:2], mean[:2], full=True)
+    (_, by_measuring), _ = measured(g, picks, x[:2], jnp.zeros(()), full=True)
+    gain = jnp.linalg.solve(cov[:2, :2], cov[:2]).T
+    assert_close((by_split.gain, by_measuring.gain), (gain[2:], gain))
+    for log_determinant, rank, quadratic, _ in by_split.evidence, by_measuring.evidence:
+        score = -(log_determinant + quadratic + rank * np.log(2 * np.pi)) / 2
+        assert_close(score, log_normal(mean[:2], cov[:2, :2], x[:2]))
 
 
 @pytest.mark.parametrize("structure", STRUCTURES)

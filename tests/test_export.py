@@ -24,6 +24,8 @@ def accelerator_sizes(monkeypatch, x64_off):
     """Take the paths that an accelerator would."""
     monkeypatch.setattr(tuning, "_SIZES", {})
     jax.clear_caches()
+    with jc.working_dtype("float32"):
+        yield
 
 
 def assert_lowers(function, *args):
@@ -39,6 +41,7 @@ def with_gradient(function):
 
 
 @pytest.mark.parametrize("structure", ["dense", *map(slow, ["cholesky", "precision", "low_rank"])])
+@pytest.mark.costly
 def test_gaussian_functions(structure):
     def everything(factor, x):
         cov = jnp.einsum("ir,jr->ij", factor, factor, precision="highest") + jnp.eye(SIZE)
@@ -57,6 +60,7 @@ def test_gaussian_functions(structure):
 
 
 @pytest.mark.parametrize("solver", SOLVERS, ids=lambda solver: type(solver).__name__)
+@pytest.mark.costly
 def test_process_functions(solver):
     solver = jc.prepare(jc.GP(kernels.Matern32(), solver=solver), X).solver
 
@@ -84,6 +88,7 @@ def test_steps_of_the_table_fits():
     assert_lowers(factors.loss_and_slopes, rows, jnp.ones(8 * 4))
 
 
+@pytest.mark.costly
 def test_accelerator_paths_give_the_same_numbers(monkeypatch, rng):
     t = rng.uniform(0, 90, 700).astype(np.float32)
 

@@ -100,6 +100,7 @@ def test_a_wild_optimiser_still_returns_a_model():
     assert fit.log_likelihood >= jc.log_marginal_likelihood(DEFAULT, X, Y) - 1e-9
 
 
+@pytest.mark.costly
 def test_zero_and_per_point_noise_stay():
     assert jc.fit(jc.GP(kernels.RBF(0.3), 0), X, Y).model.noise == 0
     noise = np.linspace(0.02, 0.06, 30)
@@ -108,6 +109,7 @@ def test_zero_and_per_point_noise_stay():
     assert fit.model.kernel.variance == 1
 
 
+@pytest.mark.costly
 def test_many_series_under_vmap(best, dtype):
     ys = np.stack([Y, -Y, np.where(X > 9, np.inf, Y), np.nan * Y] * 7).astype(dtype)
     fits = jax.jit(jax.vmap(lambda y: jc.fit(DEFAULT, X.astype(dtype), y, fixed="mean", starts=1)))(
@@ -150,6 +152,7 @@ def test_a_kernel_and_a_mean_of_the_user_s_own(best):
     assert fit.model.kernel.width == pytest.approx(100 * best[1], rel=0.1)
 
 
+@pytest.mark.costly
 def test_outputs_in_different_units_inform_each_other(rng):
     inputs = np.column_stack([np.tile(X, 2), np.repeat([0, 1], 30)])
     targets = np.concatenate(
@@ -161,6 +164,7 @@ def test_outputs_in_different_units_inform_each_other(rng):
     np.testing.assert_allclose(model.noise.values**0.5, [0.2, 50], rtol=0.4)
 
 
+@pytest.mark.costly
 def test_an_unknown_period_is_found(rng):
     x = rng.uniform(0, 400, 120)
     fit = jc.fit(
@@ -172,6 +176,7 @@ def test_an_unknown_period_is_found(rng):
 @pytest.mark.parametrize(
     "solver", [solvers.Vecchia(10), solvers.Inducing(20), slow(solvers.StateSpace())]
 )
+@pytest.mark.costly
 def test_other_solvers_find_the_noise(solver, rng):
     x = rng.uniform(0, 1e4, 2000)
     y = np.sin(x / 1000) + 0.1 * rng.normal(size=2000)
@@ -180,18 +185,21 @@ def test_other_solvers_find_the_noise(solver, rng):
     assert_close(jc.log_marginal_likelihood(fit.model, x, y), fit.log_likelihood)
 
 
+@pytest.mark.costly
 def test_nile_local_level():
     nile = sm.datasets.nile.load_pandas().data
     model = jc.fit(jc.GP(kernels.Brownian(), mean=jc.Trend(0)), nile["year"], nile["volume"]).model
     np.testing.assert_allclose([model.noise, model.kernel.variance], [15099, 1469.1], rtol=2e-3)
 
 
+@pytest.mark.costly
 def test_best_known_fit_of_diabetes():
     fit = jc.fit(jc.GP(kernels.RBF(np.ones(10))), *load_diabetes(return_X_y=True, scaled=False))
     assert fit.log_likelihood > -2398.07 - 0.5
     assert "ran off" in str(fit)
 
 
+@pytest.mark.costly
 def test_best_known_fit_of_weekly_co2():
     co2 = sm.datasets.co2.load_pandas().data["co2"][::5]
     assert jc.fit(DEFAULT, co2.index, co2).log_likelihood > -833.46 - 0.5
@@ -228,6 +236,7 @@ def test_the_default_search_matches_many_starts(name):
     assert default > reference - 0.5
 
 
+@pytest.mark.costly
 def test_mauna_loa(read_data):
     assert jc.fit(*mauna_loa(read_data), fixed=("period", "mean"), starts=1).log_likelihood > -108.5
 
@@ -269,6 +278,7 @@ def test_an_objective_in_tiny_units():
     assert fit.history[0] == pytest.approx(-1e-12 * np.log(3) ** 2, abs=0, rel=1e-6)
 
 
+@pytest.mark.costly
 def test_an_objective_meets_only_the_solver_that_was_asked_for():
     def score(gp, X, y):
         assert isinstance(gp.solver, solvers.Vecchia)

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
-from jax.experimental import checkify
 
 import jaxcond as jc
 from tests.reference import assert_close, conditional, log_normal, random_cov, slow
@@ -32,6 +31,7 @@ def test_mixed_units(rows, rng, dtype):
 
 
 @pytest.mark.parametrize("form", ["dense", "low_rank", slow("cholesky")])
+@pytest.mark.costly
 def test_singular_observed_block(form, dtype):
     mixing = MIXING.astype(dtype)
     g = jc.Gaussian(0, jc.LowRank(mixing, 0) if form == "low_rank" else mixing @ mixing.T)
@@ -60,6 +60,7 @@ def test_unequal_scales_are_not_singular(dtype):
     assert_close(jc.log_density(g, np.array([1e-4, 0], dtype)), -0.5 - np.log(2 * np.pi), dtype)
 
 
+@pytest.mark.costly
 def test_singular_and_bad_members_leave_the_others_alone(rng, dtype):
     cov, values = random_cov(rng, 5, (100,), dtype), np.tile([0.3, 0.4, 0.7, 0.3], (100, 1))
     expected = conditional(np.zeros(5), cov.astype(float), range(4), values)[0]
@@ -82,6 +83,7 @@ def test_singular_and_bad_members_leave_the_others_alone(rng, dtype):
         jc.condition(jc.Gaussian(0, cov), range(4), values.astype(dtype))
 
 
+@pytest.mark.costly
 def test_an_exact_constraint_can_be_sampled_repeated_and_conditioned(rng, dtype):
     prior = jc.Gaussian(rng.normal(size=(200, 6)).astype(dtype), random_cov(rng, 6, (200,), dtype))
     ones = np.ones((1, 6), dtype)
@@ -98,6 +100,7 @@ def test_an_exact_constraint_can_be_sampled_repeated_and_conditioned(rng, dtype)
         jc.observe(g, ones, [2])
 
 
+@pytest.mark.costly
 def test_samples_from_a_noise_free_smooth_covariance(dtype):
     x = np.linspace(0, 1, 1000)
     cov = np.exp(-0.5 * ((x[:, None] - x) / 0.2) ** 2).astype(dtype)
@@ -153,7 +156,7 @@ def conditional_mean(mean, cov, observed, values):
     return jc.condition(jc.Gaussian(mean, cov), observed, values).mean
 
 
-jitted_mean, checked_mean = jax.jit(conditional_mean), jax.jit(checkify.checkify(conditional_mean))
+jitted_mean = jax.jit(conditional_mean)
 
 
 @pytest.mark.parametrize(("change", "message"), BAD_VALUES)
@@ -163,8 +166,8 @@ def test_bad_values_raise_or_give_nan(change, message, dtype):
         conditional_mean(**good | change)
     assert np.isnan(jitted_mean(**good | change)).all()
     with pytest.raises(ValueError, match=message):
-        checked_mean(**good | change)[0].throw()
-    assert checked_mean(**good)[0].get() is None
+        jc.explain(jitted_mean)(**good | change)
+    assert_close(jc.explain(jitted_mean)(**good), conditional_mean(**good), dtype)
 
 
 @pytest.mark.parametrize(
@@ -197,6 +200,7 @@ def test_data_as_users_hold_it(dtype):
     assert_close(jc.condition(jc.Gaussian([0, 0], cov), [-1], [4]).mean, np.array([2]), dtype)
 
 
+@pytest.mark.costly
 def test_information_of_singular_gaussians():
     line, plane = jc.Gaussian(0, np.ones((2, 2))), jc.Gaussian(0, np.eye(2))
     assert jc.kl_divergence(plane, line) == np.inf
@@ -211,3 +215,24 @@ def test_a_sample_from_a_bad_covariance_has_no_gradient():
         return jc.sample(jax.random.key(0), jc.Gaussian(mean, [[1, 2], [2, 1]])).sum()
 
     assert np.isnan(jax.jit(jax.grad(draw))(np.zeros(2))).all()
+
+
+@pytest.mark.parametrize(
+    "step", [jc.affine, lambda g, *rest, **noise: jc.observe(g, *rest, np.zeros(3), **noise)]
+)
+@pytest.mark.costly
+def test_a_negative_eigenvalue_that_no_entry_shows_is_an_error(step, dtype):
+    bad, good = (1.9 * np.eye(3) - 0.9).astype(dtype), np.eye(3, dtype=dtype)
+    with pytest.raises(ValueError, match="The covariance is not positive semidefinite"):
+        step(jc.Gaussian(0, bad), good, noise=10.0)
+    with pytest.raises(ValueError, match="noise covariance is not positive semidefinite"):
+        step(jc.Gaussian(0, 10 * good), good, noise=bad)
+    traced = jax.vmap(lambda cov: step(jc.Gaussian(0, cov), good, noise=10.0).variance)
+    assert np.isnan(traced(np.stack([bad, good]))[:, 0]).tolist() == [True, False]
+
+
+@pytest.mark.parametrize(("size", "batch"), [(10, ()), (3, (16,))])
+def test_conditioning_finds_a_negative_eigenvalue_among_the_other_coordinates(size, batch):
+    cov = np.eye(size) - 1.8 / (size - 1) * (1 - np.eye(size))
+    with pytest.raises(ValueError, match="not positive semidefinite"):
+        jc.condition(jc.Gaussian(0, np.broadcast_to(cov, (*batch, size, size))), [0], [1])

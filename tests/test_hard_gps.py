@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from jax.experimental import checkify
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as sk
 
@@ -52,25 +51,27 @@ def test_timestamps_get_float64_with_x64_off(kind, x64_off):
         sk.RBF(200), 0.01, 60.0 * steps, Y, np.array([180, 1260])
     )
     assert_close(score, expected)
-    assert_close(moments, expected_moments, tolerance=1e-7)
-    assert moments[0].dtype == np.float32
+    assert_close(moments, expected_moments)
+    assert moments[0].dtype == np.float64
     assert not jax.config.jax_enable_x64
 
 
 @pytest.mark.parametrize(
-    ("gp", "inputs"),
-    [(jc.GP(kernels.RBF(200.0), 0.1), 1.7e9 + 60 * X), (jc.GP(kernels.RBF(5.0), 1e-8), X)],
+    ("gp", "inputs", "working", "message"),
+    [
+        (jc.GP(kernels.RBF(200.0), 0.1), 1.7e9 + 60 * X, "float64", "inputs are rounded.*Centre"),
+        (jc.GP(kernels.RBF(5.0), 1e-8), X, "float32", "too small for float32.*working_dtype"),
+    ],
 )
-def test_float32_refuses_what_it_cannot_resolve(gp, inputs, x64_off):
-    error, values = _checked_results(gp, inputs, Y, inputs[:3])
-    assert all(np.isnan(value).all() for value in values)
-    with pytest.raises(ValueError, match=r"x64.*Centring"):
-        error.throw()
+def test_float32_refuses_what_it_cannot_resolve(gp, inputs, working, message, x64_off):
+    jitted, arguments = jax.jit(results), (gp, inputs, Y, inputs[:3])
+    with jc.working_dtype(working):
+        assert all(np.isnan(value).all() for value in jitted(*arguments))
+        with pytest.raises(ValueError, match=message):
+            jc.explain(jitted)(*arguments)
 
 
-_checked_results = jax.jit(checkify.checkify(results))
-
-
+@pytest.mark.costly
 def test_noise_free_data_are_interpolated(dtype):
     grid = np.concatenate([np.linspace(0, 5, 150), [0, 5]]).astype(dtype)
     post = jc.posterior(jc.GP(kernels.RBF(), 0), grid[:-1], np.sin(grid[:-1]))
@@ -140,6 +141,7 @@ def test_many_predictions_take_bounded_memory():
     assert memory.temp_size_in_bytes < 0.1 * 8 * 500 * 100_000
 
 
+@pytest.mark.costly
 def test_a_loop_of_updates_compiles_a_few_times(rng):
     x, gp = rng.uniform(0, 20, 200), jc.GP(kernels.Matern52(1.1), 0.01)
     post = jc.posterior(gp, x[:10], np.sin(x[:10]))
@@ -172,6 +174,7 @@ def test_sizes_around_the_switches_of_algorithm(size, rng):
     )
 
 
+@pytest.mark.costly
 def test_gradient_in_the_data_on_an_ill_conditioned_matrix(rng):
     x, y = rng.uniform(0, 3, (150, 2)), rng.normal(size=150) / 1000
     gp = jc.GP(kernels.RBF(), 1e-6)
@@ -189,6 +192,7 @@ def test_mauna_loa_at_the_published_values(read_data, x64_off):
     assert jc.log_marginal_likelihood(*mauna_loa(read_data)) == pytest.approx(-108.633, abs=1e-3)
 
 
+@pytest.mark.costly
 def test_meuse_ordinary_kriging(read_data, x64_off):
     data, grid = read_data("meuse.csv"), read_data("meuse_grid.csv")
     gp = jc.GP(kernels.Spherical(897.0209, 0.59060780), 0.05066243, jc.Trend(0))

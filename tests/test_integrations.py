@@ -43,6 +43,7 @@ def test_dates_mean_the_same_in_any_unit(x64_off):
     assert filled == pytest.approx(pd.Timestamp("2020-01-16").timestamp(), abs=3 * 86_400)
 
 
+@pytest.mark.costly
 def test_a_pipeline_in_a_grid_search(rng, x64_off):
     table = pd.DataFrame(rng.multivariate_normal([1e6, 0], COV, 60), columns=["a", "b"])
     y = np.sin(table["a"]) + 1e5
@@ -70,6 +71,7 @@ def test_multiple_imputation(rng, x64_off):
     assert_close(np.cov(filled.T), COV, tolerance=0.1)
 
 
+@pytest.mark.costly
 def test_nuts_with_gaps_matches_the_conjugate_posterior():
     x = np.array([[1, np.nan], [np.nan, 2], [0.5, 1.5]])
 

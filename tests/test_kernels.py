@@ -8,7 +8,9 @@ from sklearn.gaussian_process import kernels as sk
 
 import jaxcond as jc
 from jaxcond import kernels
-from tests.reference import assert_close
+from jaxcond.gp.solvers import choose_solver
+from jaxcond.kernels.base import fourier_features, inverse_lengths
+from tests.reference import assert_close, documented
 
 LENGTHS = [0.7, 1.9, 1.2]
 
@@ -116,3 +118,103 @@ def test_slopes_survive_points_that_nearly_coincide(kind, extent, rng, dtype):
     )
     slope = jax.grad(lambda length: (weights * kind(length)(X)).sum())(dtype(1))
     assert_close(slope, expected, dtype)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: kernels.RationalQuadratic([0.7, 2], 2, alpha=0.6) + 0.5,
+        lambda: kernels.DampedCosine(3, period=[1.3, 2]),
+        lambda: (kernels.RBF(dims=1) + kernels.Matern52(2)) * kernels.Matern32(dims=0) * 3,
+        lambda: documented("Laplace")(2.0, 0.7),
+    ],
+)
+@pytest.mark.costly
+def test_spectra_give_the_values(make, rng):
+    kernel, X = make(), np.vstack([np.zeros(2), rng.normal(size=(8, 2))])
+    frequencies, amplitudes = fourier_features(jax.random.key(0), kernel, (1, 100_000), X[0])
+    assert_close(np.cos(X @ frequencies[0].T) @ amplitudes**2, kernel(X)[0], tolerance=0.01)
+
+
+class Renamed(kernels.Matern32):
+    pass
+
+
+class NewProfile(Renamed):
+    def profile(self, squared):
+        return 2 * super().profile(squared)
+
+
+class NewTable(Renamed):
+    def table(self, X1, X2):
+        return 2 * super().table(X1, X2)
+
+
+class NewValues(Renamed):
+    def evaluate(self, x1, x2):
+        return 2 * super().evaluate(x1, x2)
+
+
+class Grandchild(NewValues):
+    pass
+
+
+@pytest.mark.parametrize("kind", [Renamed, NewProfile, NewTable, NewValues, Grandchild])
+def test_a_subclass_keeps_the_forms_unless_it_changes_the_values(kind):
+    X, same = np.linspace(0, 1, 600)[:, None], kind is Renamed
+    expected = (1 if same else 2) * kernels.Matern32()(X[:3])
+    assert_close((kind()(X[:3]), kind().pair(X[0], X[1])), (expected, expected[0, 1]))
+    for kernel in kind(), 2 * kind() + kernels.Matern12():
+        assert isinstance(choose_solver(kernel, X), jc.solvers.StateSpace) == same
+        assert (kernel.spectrum(jax.random.key(0), (1, 1), 1) is not None) == same
+        assert kernel.shiftable(1) == (kind in (Renamed, NewProfile))
+
+
+def test_shiftable_columns():
+    inner = kernels.Sum((kernels.Linear(dims=0), kernels.Periodic(dims=1)), dims=[2, 1])
+    kernel = kernels.Spherical(dims=[0, 2]) * kernels.Coregional(2) + inner + 1
+    kernel += kernels.DampedCosine(dims=0) * documented("Laplace")(dims=3)
+    assert kernel.shiftable(6).tolist() == [True, True, False, False, True, False]
+
+
+class Holder(kernels.Kernel):
+    inner: kernels.Kernel
+
+    def evaluate(self, x1, x2):
+        return self.inner.evaluate(x1, x2)
+
+
+def test_evaluate_picks_the_columns_in_dims_once():
+    a, b, expected = jnp.array([0.0, 0, 0]), jnp.array([5.0, 1, 9]), np.exp(-0.5)
+    assert_close(kernels.RBF(dims=1).evaluate(a, b), expected)
+    assert_close(kernels.RBF(dims=1).table(a[None], b[None])[0, 0], expected)
+    assert_close(Holder(kernels.RBF(dims=1))(a[None], b[None])[0, 0], expected)
+    nested = Holder(kernels.RBF(dims=0) * 2, dims=[1, 0])
+    assert_close((nested.evaluate(a, b), nested(a[None], b[None])[0, 0]), (2 * expected,) * 2)
+    for kind in NewValues, NewTable:  # they pass their columns on to `super()`
+        assert_close(kind(dims=1).evaluate(a, b), 2 * kernels.Matern32()([0], [1])[0, 0])
+
+
+def test_calling_an_inner_kernel_on_two_points_names_the_remedy():
+    class Mistaken(Holder):
+        def evaluate(self, x1, x2):
+            return self.inner(x1, x2)
+
+    with pytest.raises(ValueError, match=r"call `inner\.evaluate\(x1, x2\)`"):
+        Mistaken(kernels.RBF())(np.eye(2))
+
+
+def test_an_inner_kernel_s_lengths_are_measured_in_the_input_columns(rng):
+    class Doubled(Holder):
+        def evaluate(self, x1, x2):
+            return self.inner.evaluate(*(jnp.hstack([x[0], x[1] / 100, 1]) for x in (x1, x2)))
+
+    rates = inverse_lengths(Doubled(kernels.RBF([2, 3, 1])), jnp.asarray(rng.normal(size=(9, 3))))
+    np.testing.assert_allclose(rates, [1 / 2, 1 / 300, 0], rtol=0.25)
+
+
+def test_linear_measures_from_its_origin(rng):
+    X = rng.normal(size=(4, 2))
+    assert_close(kernels.Linear(3)(X), 3 * X @ X.T)
+    assert_close(kernels.Linear(3, origin=[1, 2])(X + np.array([1, 2])), 3 * X @ X.T)
+    assert jax.tree.leaves(kernels.Linear(3)) == [3]

@@ -62,6 +62,7 @@ def test_every_pattern_matches_conditioning(form, size, rng):
     np.testing.assert_array_equal(np.asarray(result.mean)[~np.isnan(x)], x[~np.isnan(x)])
 
 
+@pytest.mark.costly
 def test_gradient_for_a_shared_covariance(rng):
     cov, x = random_cov(rng, 10), with_gaps(rng, rng.normal(size=(1500, 10)))
     mask = ~np.isnan(x)
@@ -79,6 +80,7 @@ def test_gradient_for_a_shared_covariance(rng):
     assert_close(*(jax.jit(jax.grad(f, (0, 1)))(np.ones(10), cov) for f in (ours, padded)))
 
 
+@pytest.mark.costly
 def test_a_nearly_singular_covariance_keeps_its_accuracy(rng):
     """Rows that miss one of two near copies are well conditioned, though the whole is not."""
     factor = rng.normal(size=(12, 24))
@@ -97,6 +99,7 @@ def test_multiple_imputations(rng):
     assert_close((draws.mean(0), np.cov(draws.T)), (filled, spread), tolerance=0.03)
 
 
+@pytest.mark.costly
 def test_moments_build_no_covariance_for_each_row(rng):
     g, rows = jc.Gaussian(0, random_cov(rng, 16)), jax.ShapeDtypeStruct((200_000, 16), float)
     compiled = jax.jit(lambda x: jc.impute(g, x).variance).lower(rows).compile()

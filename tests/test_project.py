@@ -21,10 +21,8 @@ PAGES = [
     if "```python" in page.read_text()
 ]
 LAYERS = [
-    {"branching", "extras", "module"},
-    {"errors"},
-    {"padding", "precision"},
-    {"inputs"},
+    {"branching", "extras"},
+    {"boundary"},
     {"parameters", "linalg"},
     {"covariance"},
     {"gaussian"},
@@ -73,10 +71,12 @@ def test_quickstart(tmp_path):
     assert (tmp_path / "forecast.png").exists()
 
 
+@pytest.mark.costly
 def test_sampling_hyperparameters():
     assert float(run("examples/hyperparameters.py").split()[-1]) == pytest.approx(0.2, abs=0.04)
 
 
+@pytest.mark.costly
 def test_two_processes_fit_the_same_model_as_one():
     score, mean = re.search(
         r"log-likelihood (\S+), mean (.*)", run("examples/distributed.py")

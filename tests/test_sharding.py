@@ -91,6 +91,7 @@ def cases():
 
 
 @pytest.mark.parametrize(("job", "mode"), list(cases()))
+@pytest.mark.costly
 def test_same_results_without_a_gather(job, mode):
     function, *arrays = JOBS[job]()
     expected = jax.jit(function)(*arrays)

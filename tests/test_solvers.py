@@ -7,7 +7,7 @@ import pytest
 
 import jaxcond as jc
 from jaxcond import kernels, solvers
-from tests.reference import assert_close, gp_posterior, slow
+from tests.reference import assert_close, documented, gp_posterior, slow
 
 SIZE = 45
 SOLVERS = {
@@ -16,6 +16,15 @@ SOLVERS = {
     "vecchia": solvers.Vecchia(SIZE),
     "inducing": solvers.Inducing(SIZE),
 }
+
+
+@pytest.fixture
+def solver(request):
+    return SOLVERS.get(request.param) or documented(request.param)()
+
+
+def with_solvers(*names):
+    return pytest.mark.parametrize("solver", names, indirect=True)
 
 
 @pytest.fixture
@@ -37,11 +46,11 @@ def dense(kernel, noise, degree, X, y, X_new):
 
 
 @pytest.mark.parametrize("degree", [slow(None), 1])
-@pytest.mark.parametrize("solver", SOLVERS)
+@with_solvers(*SOLVERS, "LU")
 def test_value_gradient_and_prediction(solver, degree, series):
     X, y, noise, X_new = series
     kernel, mean = kernels.Matern32(1.3, 0.8), 0.0 if degree is None else jc.Trend(degree)
-    gp = jc.prepare(jc.GP(kernel, noise, mean, SOLVERS[solver]), X, y)
+    gp = jc.prepare(jc.GP(kernel, noise, mean, solver), X, y)
     score, *expected = dense(kernel, noise, degree, X, y, X_new)
     result = jc.predict(jc.posterior(gp, X, y), X_new)
     assert_close((result.mean, result.cov), expected)
@@ -56,10 +65,11 @@ def test_value_gradient_and_prediction(solver, degree, series):
     )
 
 
-@pytest.mark.parametrize("solver", ["exact", *map(slow, ["state_space", "vecchia", "inducing"])])
+@with_solvers("exact", *map(slow, ["state_space", "vecchia", "inducing", "LU"]))
+@pytest.mark.costly
 def test_second_derivatives_and_vmap(solver, series):
     X, y, _, X_new = series
-    prepared = jc.prepare(jc.GP(kernels.Matern52(), solver=SOLVERS[solver]), X, y).solver
+    prepared = jc.prepare(jc.GP(kernels.Matern52(), solver=solver), X, y).solver
 
     def ours(p):
         gp = jc.GP(kernels.Matern52(p[0], p[1]), p[2], solver=prepared)
@@ -82,9 +92,12 @@ def test_second_derivatives_and_vmap(solver, series):
     [
         kernels.Matern12(2.0) + kernels.Brownian(0.3, origin=-2) + 0.5,
         kernels.Matern52(3.0, 2.0) * kernels.DampedCosine(4.0, period=1.7),
+        kernels.Brownian(0.3, origin=-2) * kernels.Matern32(2.0),
+        slow(kernels.Brownian(0.3, origin=-2) * kernels.Brownian(origin=-3)),
         slow(kernels.Matern32(0.5) * (kernels.Matern12(3.0) + kernels.Matern52(2.0))),
     ],
 )
+@pytest.mark.costly
 def test_state_space_kernels(kernel, series):
     X, y, noise, X_new = series
     gp = jc.GP(kernel, noise, solver=solvers.StateSpace())
@@ -94,13 +107,12 @@ def test_state_space_kernels(kernel, series):
     assert_close(actual, (score, mean, np.diag(cov)))
 
 
-@pytest.mark.parametrize("solver", ["exact", "state_space"])
+@with_solvers("exact", "state_space", "LU")
+@pytest.mark.costly
 def test_cross_validation_equals_refitting(solver, series):
     X, y, noise, _ = series
     kernel = kernels.Matern32(1.3, 0.8)
-    result = jc.cross_validate(
-        jc.posterior(jc.GP(kernel, noise, jc.Trend(1), SOLVERS[solver]), X, y)
-    )
+    result = jc.cross_validate(jc.posterior(jc.GP(kernel, noise, jc.Trend(1), solver), X, y))
     assert result.mean.shape == (SIZE,)
     for row in 0, 3, 7:
         others = np.where(np.arange(SIZE) == row, np.nan, y)
@@ -108,22 +120,24 @@ def test_cross_validation_equals_refitting(solver, series):
         assert_close((result.mean[row], result.variance[row]), (mean[0], cov[0, 0] + noise[row]))
 
 
-@pytest.mark.parametrize("solver", ["exact", "state_space", slow("vecchia")])
+@with_solvers("exact", "state_space", slow("vecchia"), "LU")
+@pytest.mark.costly
 def test_update_equals_conditioning_at_once(solver, series):
     X, y, noise, X_new = series
     kernel = kernels.Matern32(1.3, 0.8)
-    post = jc.posterior(jc.GP(kernel, noise[:35], jc.Trend(1), SOLVERS[solver]), X[:35], y[:35])
+    post = jc.posterior(jc.GP(kernel, noise[:35], jc.Trend(1), solver), X[:35], y[:35])
     for part in slice(35, 40), slice(40, None):
         post = jc.update(post, X[part], y[part], noise=noise[part])
     result = jc.predict(post, X_new)
     assert_close((result.mean, result.cov), dense(kernel, noise, 1, X, y, X_new)[1:])
 
 
-@pytest.mark.parametrize("solver", ["exact", slow("state_space")])
+@with_solvers("exact", slow("state_space"), "LU")
+@pytest.mark.costly
 def test_paths_have_the_posterior_moments(solver, series):
     X, y, noise, X_new = series
     kernel = kernels.Matern52(1.3, 0.8) + kernels.Matern12(5.0, 0.1)
-    post = jc.posterior(jc.GP(kernel, noise, jc.Trend(1), SOLVERS[solver]), X, y)
+    post = jc.posterior(jc.GP(kernel, noise, jc.Trend(1), solver), X, y)
     paths = jc.sample_paths(jax.random.key(0), post, 4000)
     draws, (_, mean, cov) = paths(X_new), dense(kernel, noise, 1, X, y, X_new)
     assert draws.shape == (4000, 5)
@@ -131,6 +145,75 @@ def test_paths_have_the_posterior_moments(solver, series):
     np.testing.assert_allclose(draws.var(0), np.diag(cov), rtol=0.12)
     slope = jax.grad(lambda x: paths(x)[0, 0])(2.0)
     assert_close(slope, (paths(2 + 1e-8) - paths(2 - 1e-8))[0, 0] / 2e-8, tolerance=1e-3)
+
+
+@pytest.mark.costly
+def test_a_kernel_of_the_user_s_own_gets_the_fast_solver_and_paths(series):
+    X, y, noise, X_new = series
+    kernel = documented("Laplace")(2.0, 0.7) * kernels.Matern32(3.0) + 0.5
+    test_state_space_kernels(kernel, series)
+    post = jc.posterior(jc.GP(kernel, noise, solver=solvers.StateSpace()), X, y)
+    draws = jc.sample_paths(jax.random.key(0), post, 4000)(X_new)
+    _, mean, cov = dense(kernel, noise, None, X, y, X_new)
+    assert_close(draws.mean(0), mean, tolerance=0.02)
+    np.testing.assert_allclose(draws.var(0), np.diag(cov), rtol=0.12)
+
+
+@pytest.mark.costly
+def test_subclasses_and_solvers_of_the_user_s_own_are_fitted(series):
+    class Mine(solvers.Exact):
+        pass
+
+    class Tuned(documented("LU")):
+        setting: float = 0.5
+
+        def solve(self, kernel, data, columns):
+            solved, log_determinant = super().solve(kernel, data, columns)
+            return solved, log_determinant + (self.setting - 0.5)
+
+    mine, tuned = (jc.fit(jc.GP(kernels.RBF(), solver=s), *series[:2]) for s in (Mine(), Tuned()))
+    assert_close(tuned.log_likelihood, mine.log_likelihood, tolerance=1e-6)
+    assert type(mine.model.solver) is Mine
+    assert tuned.model.solver.setting == 0.5
+
+
+@pytest.mark.parametrize("size", [599, 600])
+@pytest.mark.costly
+def test_a_traced_noise_of_zero_interpolates_repeated_inputs(size):
+    X, X_new = np.linspace(0, 60, size), np.array([0.33, 30.01, 61])
+    X[[100, 101]], X[300] = X[99], X[299] + 1e-12
+    kernel, y = kernels.Matern32(), np.sin(X)
+
+    @jax.jit
+    def moments(noise, y):
+        result = jc.predict(jc.posterior(jc.GP(kernel, noise), X, y), X_new)
+        return result.mean, result.variance
+
+    distinct = np.where(np.diff(X, prepend=-1) > 1e-9, y, np.nan)
+    _, mean, cov = dense(kernel, np.zeros(size), None, X, distinct, X_new)
+    assert_close(moments(0.0, y), (mean, np.diag(cov)), tolerance=1e-6)
+    for row in 101, 300:
+        assert np.isnan(moments(0.0, y + 0.1 * (np.arange(size) == row))).all()
+
+
+@pytest.mark.costly
+def test_state_space_names_what_noise_free_data_cannot_do(dtype):
+    X, gp = np.array([0, 1, 1, 2], dtype), jc.GP(kernels.Matern12(), 0, solver=solvers.StateSpace())
+    post = jc.posterior(gp, X, X)
+    assert_close(jc.predict(post, X).mean, X, dtype)
+    with pytest.raises(ValueError, match="determine it exactly"):
+        jc.cross_validate(post)
+    with pytest.raises(ValueError, match="different targets"):
+        jc.posterior(gp, X, np.arange(4, dtype=dtype))
+
+
+@pytest.mark.costly
+def test_state_space_adds_no_noise_to_data_that_it_resolves(rng, dtype):
+    X, y = np.cumsum(rng.uniform(0.2, 1, 600)).astype(dtype), rng.normal(size=600).astype(dtype)
+    gp = jc.GP(kernels.Matern32(), 0)
+    assert_close(jc.predict(jc.posterior(gp, X, y), X).mean, y, dtype)
+    X[50], y[50] = np.nextafter(X[49], np.inf), y[49]
+    assert_close(jc.predict(jc.posterior(gp, X, y), X).mean, y, tolerance=0.01)
 
 
 def test_the_default_solver_is_exact_on_a_long_series(rng):
@@ -142,6 +225,7 @@ def test_the_default_solver_is_exact_on_a_long_series(rng):
     assert_close(jc.log_marginal_likelihood(jc.GP(kernels.Matern12(), 0), X, y), expected)
 
 
+@pytest.mark.costly
 def test_approximations_are_close_and_inducing_is_a_bound(rng):
     X, X_new = rng.uniform(0, 10, (900, 2)) * [1, 1000], rng.uniform(0, 10, (5000, 2)) * [1, 1000]
     kernel = kernels.Matern52([2, 2000])
@@ -182,6 +266,7 @@ def test_neighbours_of_other_inputs_are_not_used(series):
     assert np.isnan(jax.jit(jc.log_marginal_likelihood)(stale, X, y))
 
 
+@pytest.mark.costly
 def test_an_update_spreads_inducing_points_over_the_new_data_too(series):
     X, y = np.sort(series[0]), np.sin(np.sort(series[0]))
     gp = jc.GP(kernels.Matern32(), 0.01, solver=solvers.Inducing(SIZE))
@@ -189,6 +274,7 @@ def test_an_update_spreads_inducing_points_over_the_new_data_too(series):
     assert_close(result.mean, dense(gp.kernel, np.full(SIZE, 0.01), None, X, y, series[3])[1])
 
 
+@pytest.mark.costly
 def test_the_default_solver_takes_a_long_series_with_next_to_no_noise():
     X = np.linspace(0, 100, 700)
     post = jc.posterior(jc.GP(kernels.Matern52(500.0), 1e-14), X, X / 100)

@@ -1,8 +1,7 @@
 """The forms that a covariance takes, behind one interface."""
 
-from jaxcond.covariance.base import Covariance
 from jaxcond.covariance.cholesky import Cholesky
-from jaxcond.covariance.dense import Dense
+from jaxcond.covariance.dense import Covariance, Dense
 from jaxcond.covariance.low_rank import LowRank
 from jaxcond.covariance.precision import Precision
 

@@ -5,13 +5,12 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxcond.covariance.base import Evidence, Normal, Structure, as_square, inspected
-from jaxcond.covariance.dense import Square, invert, reported
-from jaxcond.errors import poison, report
-from jaxcond.linalg.elimination import eliminate
+from jaxcond.boundary import Checked, check
+from jaxcond.covariance.dense import Evidence, Normal, Split, Square
+from jaxcond.covariance.faults import check_fault, eliminated, inspected, inverted
 from jaxcond.linalg.factoring import Results
 from jaxcond.linalg.indices import Indices
-from jaxcond.linalg.products import aligned, diagonal, matvec
+from jaxcond.linalg.products import diagonal, matvec
 
 _IMPROPER = "That leaves an infinite variance: observe more coordinates, or add a prior."
 
@@ -23,41 +22,44 @@ class Precision(Square):
     """
 
     def __init__(self, precision: Any) -> None:
-        self.matrix = as_square(precision, "precision")
+        self._hold(precision, "precision")
 
     def as_matrix(self) -> Array:
-        return invert(self.matrix, "precision", _IMPROPER)
+        return self.dense()[0]
 
-    def evidence(self, residual: Array, centre: Array) -> Evidence:
-        results = _factor(self.matrix, ["log_determinant", "root"])
+    def dense(self) -> Checked[Array]:
+        return inverted(self.matrix, "precision", _IMPROPER)
+
+    def evidence(self, residual: Array, centre: Array) -> Checked[Evidence]:
+        results, status = _factor(self.matrix, ["log_determinant", "root"])
         quadratic = jnp.sum(matvec(results["root"].mT, residual) ** 2, -1)
-        return Evidence(-results["log_determinant"], results["rank"], quadratic, quadratic < 0)
+        log_determinant = -results["log_determinant"]
+        return Evidence(log_determinant, results["rank"], quadratic, quadratic < 0), status
 
     def split(
-        self, observed: Indices, rest: Indices, residual: Array, centre: Array
-    ) -> tuple[Array, Structure, Array]:
-        matrix = inspected(self.matrix, "precision")
-        block = rest.block(matrix, rest)
-        pull = matvec(rest.block(matrix, observed), residual)
-        results = _factor(block, ["weights"], pull)
-        block = poison(block, results["bad"], 2)
-        return -results["weights"], Precision(block), jnp.zeros(pull.shape[:-1], bool)
+        self, observed: Indices, rest: Indices, residual: Array, centre: Array, full: bool = False
+    ) -> Checked[Split]:
+        if full:
+            return super().split(observed, rest, residual, centre, full)
+        matrix, before = inspected(self.matrix, "precision")
+        block, pull = rest.block(matrix, rest), matvec(rest.block(matrix, observed), residual)
+        results, status = _factor(block, ["weights"], pull)
+        split = Split(-results["weights"], Precision(block), jnp.zeros(pull.shape[:-1], bool))
+        return split, before + status
 
-    def leave_one_out(self, residual: Array, centre: Array) -> tuple[Array, Array, Array]:
-        matrix = inspected(self.matrix, "precision")
-        flat = report(jnp.any(diagonal(matrix) == 0, -1), f"A precision is zero. {_IMPROPER}")
-        variance, pull = aligned(poison(1 / diagonal(matrix), flat, 1), matvec(matrix, residual))
-        return variance * pull, variance, jnp.zeros(pull.shape[:-1], bool)
+    def leave_one_out(self, residual: Array, centre: Array) -> Checked[tuple[Array, Array, Array]]:
+        matrix, status = inspected(self.matrix, "precision")
+        status += check(jnp.any(diagonal(matrix) == 0, -1), f"A precision is zero. {_IMPROPER}")
+        variance, pull = 1 / diagonal(matrix), matvec(matrix, residual)
+        return (variance * pull, variance, jnp.zeros(pull.shape[:-1], bool)), status
 
-    def draw(self, normal: Normal, shape: tuple[int, ...]) -> Array:
-        noise = normal((*shape, self.shape[-1]))
-        return matvec(_factor(self.matrix, ["inverse_root"])["inverse_root"], noise)
+    def draw(self, normal: Normal, shape: tuple[int, ...]) -> Checked[Array]:
+        results, status = _factor(self.matrix, ["inverse_root"])
+        return matvec(results["inverse_root"], normal((*shape, self.shape[-1]))), status
 
 
-def _factor(matrix: Array, wanted: list[str], residual: Array | None = None) -> Results:
-    results = reported(eliminate(matrix, wanted, residual), "precision")
-    singular = report(results["rank"] < matrix.shape[-1], f"The precision is singular. {_IMPROPER}")
-    for name in wanted:
-        core_ndim = {"log_determinant": 0, "weights": 1}.get(name, 2)
-        results[name] = poison(results[name], singular, core_ndim)
-    return results | {"bad": singular | (results["fault"] > 0)}
+def _factor(matrix: Array, wanted: list[str], residual: Array | None = None) -> Checked[Results]:
+    results, _ = eliminated(matrix, wanted, residual)
+    status = check_fault(results["fault"], "precision")
+    singular = results["rank"] < matrix.shape[-1]
+    return results, status + check(singular, f"The precision is singular. {_IMPROPER}", whole=True)

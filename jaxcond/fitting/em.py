@@ -1,77 +1,168 @@
 """The mean and covariance of a table with gaps, by EM with Anderson's acceleration."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
-from jaxtyping import Array
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+from tqdm import tqdm
 
-from jaxcond.fitting.result import Fit
+from jaxcond.fitting.descent import Run, Scalar, State, minimize
 from jaxcond.fitting.table import Table
 from jaxcond.gaussian.density import LOG_2PI
 from jaxcond.gaussian.distribution import Gaussian
 from jaxcond.linalg.masked_sums import MaskedSums, masked_sums
-from jaxcond.linalg.products import gram_of
 from jaxcond.linalg.subsets import inverts_safely
-from jaxcond.linalg.tolerances import epsilon, rank_tolerance
+from jaxcond.linalg.tolerances import epsilon, least_fitted_share, rank_tolerance
 
+# The extrapolation mixes this many earlier steps with the last.
 MEMORY = 20
 # Factoring padded matrices with this many entries in all takes as long as compiling the subsets.
 MIN_SUBSET_ENTRIES = 2**27
 USUAL_STEPS = 16
-USE_RANK = "Pass `rank=` to fit a factor model, which needs fewer rows."
+# A step has overshot if it loses more than this many nats, besides rounding.
+MAX_LOSS = 1e-3
+# Remembered moves are whitened anew when the whitened covariance is this far from the identity.
+MAX_DRIFT = 0.1
+# A rough fit stops this many standard errors from the optimum.
+ROUGH_DISTANCE = 0.3
+REMEDY = 'Pass `shrinkage="auto"`, or `rank=` to fit a factor model: both need fewer rows.'
 
 
-def fit_dense(table: Table, steps: int, bar: Any) -> Fit:
-    """Return the fit to the standardised table."""
-    size, dtype, varying = len(table.scale), table.scale.dtype, table.scale > 0
-    rows = int(table.total(_rows_with, varying, False))
-    if 0 < rows <= varying.sum():
-        raise ValueError(
-            f"{rows} rows cannot determine the covariance of {varying.sum()} columns. {USE_RANK}"
-        )
-    # The likelihood is unbounded at a singular covariance, so eigenvalues stop at this floor.
-    floor = min(100 * rank_tolerance(size, dtype), _small(dtype))
-    trial = best = np.vstack([np.zeros(size), np.eye(size)])
-    points: list[np.ndarray] = []
-    images: list[np.ndarray] = []
-    history, converged, least = [-np.inf], False, 1.0
-    while len(history) <= steps and not converged:
-        score, image = _em_step(table, trial, max(rows, 1), max(USUAL_STEPS, 2 * len(history)))
-        bar.update()
-        rounding = 1e-3 + epsilon(dtype) * (100 * abs(history[-1]) + rows / least)
-        if len(points) > 1 and not score >= history[-1] - rounding:
-            del points[:-1], images[:-1]  # the extrapolation overshot: go on from a plain step
-            trial = images[-1]
-            history.append(history[-1])
-            continue
-        best, points = trial, [*points[-MEMORY:], trial]
-        images = [*images[-MEMORY:], _floored(image, floor)]
-        history.append(score)
-        least, measure = _measure(best[1:], dtype)
-        moves = measure(np.array(images) - np.array(points))
-        trial = _floored(_extrapolate(moves, np.array(images)), floor)
+class _Point(NamedTuple):
+    """A mean stacked on a covariance, and the covariance's eigenvalues and eigenvectors."""
+
+    moments: Float[np.ndarray, "1+d d"]
+    values: np.ndarray
+    vectors: np.ndarray
+
+
+class _Anderson(NamedTuple):
+    """A `Method` that mixes recent images under EM. It remembers them, and the moves to them.
+
+    Moves are measured in whitened coordinates, so that they count along the thin axes too.
+    """
+
+    floor: float
+    rows: int
+    dtype: np.dtype
+    tolerance: float
+
+    def begin(self, point: _Point) -> State:
+        return State(point, np.inf, point, False, False, ([], [], [], point.vectors))
+
+    def step(self, state: State, value: Scalar, moments: np.ndarray) -> State:
+        images, moves, whitened, whitening = state.memory
+        point, eps = state.trial, epsilon(self.dtype)
+        if len(images) > 1:
+            rounding = eps * (100 * abs(state.value) + self.rows / state.point.values[0])
+            if not value <= state.value + MAX_LOSS + rounding:  # go on from a plain step instead
+                memory = images[-1:], moves[-1:], whitened[-1:], whitening
+                return state._replace(trial=images[-1], memory=memory)
+        deviations = np.sqrt(np.maximum(point.values, least_fitted_share(self.dtype)))
+        root = whitening.T @ (point.vectors * deviations)
+        if abs(root @ root.T - np.eye(len(root))).max() > MAX_DRIFT:
+            whitening = point.vectors / deviations
+            whitened = [_whiten(move, whitening) for move in moves]
+        images = [*images[-MEMORY:], _floored(moments, self.floor)]
+        moves = [*moves[-MEMORY:], images[-1].moments - point.moments]
+        whitened = [*whitened[-MEMORY:], _whiten(moves[-1], whitening)]
+        trial = _floored(_extrapolate(np.array(whitened), images), self.floor)
         # The extrapolated step estimates the distance to the optimum, where a plain one is short.
-        distance = max(abs(measure(trial - best)).max(), abs(moves[-1]).max())
-        converged = distance < 10 * epsilon(dtype) ** 0.52
-    gaussian = Gaussian(best[0].astype(dtype), best[1:].astype(dtype))
-    notes = _notes(table, best[1:], floor)
-    return Fit(gaussian, history[-1], converged, np.array(history[1:]), notes)
+        distance = abs(np.append(_whiten(trial.moments - point.moments, whitening), whitened[-1]))
+        converged = distance.max() < self.tolerance
+        return State(
+            point, value, trial, converged, converged, (images, moves, whitened, whitening)
+        )
 
 
-def _em_step(table: Table, point: np.ndarray, rows: int, steps: int) -> tuple[float, np.ndarray]:
-    """Return the log-likelihood, and the moments of the table as this point would impute it."""
-    mean, cov, dtype = point[0], point[1:], table.scale.dtype
-    large = len(cov) > 2 and steps * rows * cov.size >= MIN_SUBSET_ENTRIES
-    subsets = large and inverts_safely(np.diag(cov), np.diag(np.linalg.inv(cov)), dtype)
-    sums = table.total(STEP_SUMS[bool(subsets)], point.astype(dtype))
-    values = table.counts[table.scale > 0].sum()
-    score = -(sums.log_determinant + sums.quadratic + LOG_2PI * values) / 2
+class FullCovariance:
+    """The `Family` of all Gaussians."""
+
+    def predictors(self, table: Table) -> int:
+        return int(table.linked.sum())
+
+    def support(self, table: Table) -> float:
+        return table.pair_counts().min()
+
+    def start(self, table: Table) -> _Point:
+        size = len(table.scale)
+        return _Point(np.vstack([np.zeros(size), np.eye(size)]), np.ones(size), np.eye(size))
+
+    def improve(
+        self, table: Table, start: _Point, prior_rows: float, steps: int, bar: tqdm, rough: bool
+    ) -> Run:
+        size, dtype, rows = len(table.scale), table.scale.dtype, max(table.rows, 1)
+        shrinkage = prior_rows / (rows + prior_rows)
+
+        def evaluate(point: _Point) -> tuple[float, np.ndarray]:
+            loss, moments = _em_step(table, point)
+            moments[1:] = (1 - shrinkage) * moments[1:] + shrinkage * np.eye(size)
+            penalty = np.sum(np.log(point.values) + 1 / point.values - 1) / 2
+            return loss + prior_rows * penalty, moments
+
+        # The likelihood is quadratic at its optimum, so it hides distances under about √ε.
+        finest = 10 * epsilon(dtype) ** 0.52
+        tolerance = max(finest, rough * ROUGH_DISTANCE / rows**0.5)
+        method = _Anderson(variance_floor(size, dtype), rows, dtype, tolerance)
+        return minimize(evaluate, method, start, steps, bar)
+
+    def loss(self, table: Table, point: _Point) -> float:
+        return _em_step(table, point)[0]
+
+    def gaussian(self, table: Table, point: _Point) -> Gaussian:
+        scale, moments = table.scale, point.moments.astype(table.scale.dtype)
+        return Gaussian(table.centre + scale * moments[0], moments[1:] * np.outer(scale, scale))
+
+    def check_rows(self, table: Table) -> None:
+        if 0 < table.rows <= table.linked.sum():
+            raise ValueError(
+                f"{table.rows} rows cannot determine the covariance of {table.linked.sum()} "
+                f"columns. {REMEDY}"
+            )
+
+    def check_maximum(self, table: Table, point: _Point) -> None:
+        thin = _columns_under(least_fitted_share(table.scale.dtype), point)
+        # Any few rows lie in some plane. Only a plane that many rows share is a fact of the data.
+        if thin.any() and table.rows_with(thin) <= thin.sum():
+            raise ValueError(
+                "The likelihood has no maximum: too few rows hold the columns "
+                f"{table.named(thin)} together. {REMEDY}"
+            )
+
+    def notes(self, table: Table, point: _Point) -> list[str]:
+        notes, floor = [], variance_floor(len(table.scale), table.scale.dtype)
+        if (flat := _columns_under(floor, point)).any():
+            notes.append(
+                f"The columns {table.named(flat)} obey an exact linear relation. Its variance is "
+                f"held at {floor:.0e} of theirs, where the likelihood would be unbounded."
+            )
+        if len(apart := np.argwhere(table.pair_counts() == 0)):
+            pair = table.named(np.isin(np.arange(len(flat)), apart[0]))
+            notes.append(
+                f"No row holds both columns {pair}, so the data do not determine their covariance."
+            )
+        return notes
+
+
+def variance_floor(size: int, dtype: DTypeLike) -> float:
+    """Return the least eigenvalue of a fit, as the likelihood is unbounded at a singular one."""
+    return min(100 * rank_tolerance(size, dtype), least_fitted_share(dtype))
+
+
+def _em_step(table: Table, point: _Point) -> tuple[float, np.ndarray]:
+    """Return the loss, and the moments of the table as imputed."""
+    mean, cov, dtype = point.moments[0], point.moments[1:], table.scale.dtype
+    rows, expected_steps = max(table.rows, 1), max(USUAL_STEPS, 2 * next(table.steps))
+    large = len(cov) > 2 and expected_steps * rows * cov.size >= MIN_SUBSET_ENTRIES
+    subsets = large and inverts_safely(np.diag(cov), point.vectors**2 @ (1 / point.values), dtype)
+    sums = table.total(STEP_SUMS[bool(subsets)], point.moments.astype(dtype))
+    values = table.counts[table.linked].sum()
+    loss = (sums.log_determinant + sums.quadratic + LOG_2PI * values) / 2
     shift = sums.shift / rows
-    return score, np.vstack([mean + shift, cov + sums.excess / rows - np.outer(shift, shift)])
+    return loss, np.vstack([mean + shift, cov + sums.excess / rows - np.outer(shift, shift)])
 
 
 def _sums(subsets: bool, rows: Array, point: Array) -> MaskedSums:
@@ -81,65 +172,24 @@ def _sums(subsets: bool, rows: Array, point: Array) -> MaskedSums:
 STEP_SUMS = {subsets: functools.partial(_sums, subsets) for subsets in (False, True)}
 
 
-def _small(dtype: Any) -> float:
-    """Return the eigenvalue of a correlation matrix below which rounding starts to show."""
-    return epsilon(dtype) ** 0.45
+def _whiten(move: np.ndarray, whitening: np.ndarray) -> np.ndarray:
+    return np.append(move[0] @ whitening, whitening.T @ move[1:] @ whitening)
 
 
-def _measure(cov: np.ndarray, dtype: Any) -> tuple[float, Callable[[np.ndarray], np.ndarray]]:
-    """Return the least eigenvalue, and a map under which a move counts along the thin axes too."""
-    values, vectors = np.linalg.eigh(cov)
-    whitening = vectors / np.sqrt(np.maximum(values, _small(dtype)))
-    left = scipy.linalg.block_diag(1, whitening.T)
-    return values[0], lambda moves: left @ moves @ whitening
-
-
-def _extrapolate(moves: np.ndarray, images: np.ndarray) -> np.ndarray:
+def _extrapolate(moves: np.ndarray, images: list[_Point]) -> np.ndarray:
     """Mix the recent images so that the same mix of the moves to them is least."""
-    steps = moves.reshape(len(moves), -1)
-    changes = steps[:-1] - steps[-1]
-    weights = np.linalg.lstsq(changes.T, -steps[-1], rcond=1e-10)[0]
-    return images[-1] + np.tensordot(weights, images[:-1] - images[-1], 1)
+    weights = np.linalg.lstsq((moves[:-1] - moves[-1]).T, -moves[-1], rcond=1e-10)[0]
+    moments = np.array([image.moments for image in images])
+    return moments[-1] + np.tensordot(weights, moments[:-1] - moments[-1], 1)
 
 
-def _floored(point: np.ndarray, floor: float) -> np.ndarray:
-    cov = (point[1:] + point[1:].T) / 2
+def _floored(moments: np.ndarray, floor: float) -> _Point:
+    cov = (moments[1:] + moments[1:].T) / 2
     values, vectors = np.linalg.eigh(cov)
-    return np.vstack([point[0], cov + (vectors * np.maximum(floor - values, 0)) @ vectors.T])
+    cov += (vectors * np.maximum(floor - values, 0)) @ vectors.T
+    return _Point(np.vstack([moments[0], cov]), np.maximum(values, floor), vectors)
 
 
-def _rows_with(rows: Array, columns: Array, every: Array) -> Array:
-    """Count the rows that hold every one, or else any, of the columns."""
-    seen = jnp.sum(~jnp.isnan(rows) & columns[None], 1)
-    return jnp.sum(seen >= jnp.where(every, columns.sum(), 1))
-
-
-def _pair_counts(rows: Array) -> Array:
-    return gram_of((~jnp.isnan(rows)).astype(rows.dtype))
-
-
-def _notes(table: Table, cov: np.ndarray, floor: float) -> tuple[str, ...]:
-    notes, varying = [], table.scale > 0
-    values, vectors = np.linalg.eigh(cov)
-    thin, flat = (
-        np.linalg.norm(vectors[:, values < 2 * limit], axis=1) > 1e-2
-        for limit in (_small(table.scale.dtype), floor)
-    )
-    # Any few rows lie in some plane. Only a plane that many rows share is a fact about the data.
-    if thin.any() and table.total(_rows_with, thin, True) <= thin.sum():
-        raise ValueError(
-            "The likelihood has no maximum: too few rows hold the columns "
-            f"{np.flatnonzero(thin).tolist()} together. {USE_RANK}"
-        )
-    if flat.any():
-        notes.append(
-            f"The columns {np.flatnonzero(flat).tolist()} obey an exact linear relation. Its "
-            f"variance is held at {floor:.0e} of theirs, where the likelihood would be unbounded."
-        )
-    apart = np.argwhere((table.total(_pair_counts) == 0) & varying & varying[:, None])
-    if len(apart):
-        notes.append(
-            f"No row holds both columns {apart[0].tolist()}, so the data do not determine their "
-            "covariance."
-        )
-    return tuple(notes)
+def _columns_under(variance: float, point: _Point) -> np.ndarray:
+    """Return the columns that take part in a combination with about this variance, or less."""
+    return np.linalg.norm(point.vectors[:, point.values < 2 * variance], axis=1) > 1e-2

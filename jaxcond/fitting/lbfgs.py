@@ -1,6 +1,9 @@
-"""optax's L-BFGS directions, with a line search that needs one evaluation a step."""
+"""optax's L-BFGS directions, with a line search that needs one evaluation a step.
 
-from typing import Any, NamedTuple
+`python -m bench line_search` compares it with the line searches in optax.
+"""
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,16 +11,16 @@ import optax
 from jaxtyping import Array
 
 from jaxcond.branching import select_members
-from jaxcond.fitting.descent import State, Vector
+from jaxcond.fitting.descent import GradientMethod, Scalar, State, Vector
 from jaxcond.linalg.products import matvec
 from jaxcond.linalg.tolerances import epsilon
-from jaxcond.module import Module
 
 # The constants of Wolfe's conditions.
 SUFFICIENT_DECREASE, SUFFICIENT_FLATTENING = 1e-4, 0.9
 # A longer step, in any coordinate, can leap from a slope onto a plateau.
 MAX_MOVE = 2.0
 MAX_BACKTRACKS = 10
+# A guess at the Hessian covers this many coordinates at most, as each costs an evaluation.
 MAX_PRECONDITIONED = 64
 # A search that rounding stops has converged if it expected to gain less than this many nats.
 NEGLIGIBLE_GAIN = 0.05
@@ -38,10 +41,10 @@ class _Line(NamedTuple):
     gain: Array  # since the line began
     backtracks: Array
     calm: Array  # whether the line before gained next to nothing
-    curvature: Any
+    curvature: optax.OptState
 
 
-class LBFGS(Module):
+class LBFGS(GradientMethod):
     """Every lower point is kept, and the direction changes where the slope has flattened.
 
     Attributes:
@@ -49,8 +52,8 @@ class LBFGS(Module):
         root: A symmetric guess at the inverse square root of the Hessian's leading block.
     """
 
-    tolerance: Any
-    root: Any
+    tolerance: Scalar
+    root: Vector
 
     @staticmethod
     def unscaled(tolerance: float, start: Vector) -> "LBFGS":
@@ -97,7 +100,7 @@ class LBFGS(Module):
         )
 
         turn = (lower & flat) | stuck
-        # Rounding in the loss hides gains that are tiny, but not those that are large.
+        # If a stuck line expected little, rounding hid its gain: that is an optimum, not a failure.
         hidden = stuck & (-line.first_slope < jnp.maximum(NEGLIGIBLE_GAIN, 100 * tolerance))
         converged = (turn & calm & line.calm) | (hidden & line.calm) | ~jnp.any(gradient != 0)
         dead_end = stuck & (gain < tolerance) & (line.curvature.count == 1)

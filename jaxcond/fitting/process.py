@@ -1,22 +1,23 @@
 """Fit a Gaussian process's hyperparameters."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import jax
 import numpy as np
 import optax
 from jaxtyping import Array
 
-from jaxcond.errors import is_eager
+from jaxcond.boundary import is_eager
+from jaxcond.boundary.labels import Labels
+from jaxcond.boundary.precision import Dtypes, on_host
+from jaxcond.fitting.interpolation import interpolates
 from jaxcond.fitting.result import Fit, progress_bar
 from jaxcond.fitting.runs import Task, fit_on_host, traced_fit
-from jaxcond.gp.means import PerOutput
+from jaxcond.gp.centring import centred, moved
+from jaxcond.gp.means import PerOutput, Trend, Weighted
 from jaxcond.gp.model import GP, Rows, as_problem, ready
 from jaxcond.kernels.nonstationary import find_outputs
-from jaxcond.precision import in_precision
 
 STEPS, FIRST_ORDER_STEPS = 500, 2000
 
@@ -36,7 +37,8 @@ def fit(
 
     The search starts from the data's scales as well as from the model's values. It fits the
     kernel, a constant or callable mean, the noise unless that is zero or per point, and inducing
-    points. With a `Coregional` kernel, each output gets its own mean and noise.
+    points. With a `Coregional` kernel, each output gets its own mean and noise, and a `Linear`
+    one gets an origin if the data lie far from zero.
 
     Args:
         gp: The model, with starting values.
@@ -51,26 +53,39 @@ def fit(
             optima and the size of the data suggest. With 1 there is only the run from the given
             values, which also works under `jax.jit` and `jax.vmap`.
         objective: A function `(gp, X, y)` to maximise instead, such as a posterior density.
-        progress: Whether to show a progress bar. By default, long runs do.
+        progress: Whether to show a progress bar. By default, long runs in a terminal do.
     """
     steps = (STEPS if optimizer is None else FIRST_ORDER_STEPS) if steps is None else steps
     if steps < 1 or (starts is not None and starts < 1):
         raise ValueError(f"`steps` and `starts` must be at least 1, but are {steps} and {starts}.")
     fixed = (fixed,) if isinstance(fixed, str) else tuple(fixed)
     model, rows = as_problem(gp, X, y)
-    model = _per_output(model, rows, fixed)
-    task = Task(fixed, optimizer, steps, objective)
+    labels, origin = model.labels, None
+    model = _per_output(model, rows, fixed).replace(labels=None)
+    if objective is None:  # an objective must see the data as they were given
+        model, rows, origin = centred(model, rows)
+    task = Task(fixed, optimizer, steps, objective, rows.X.dtype, interpolates(model, rows))
     if is_eager(gp, rows):
         with progress_bar(progress) as bar:
-            on_host = functools.partial(fit_on_host, task, starts, bar)
-            result = in_precision(on_host, model, rows, like=rows)
+            run = functools.partial(fit_on_host, task, starts, bar, labels)
+            result = on_host(Dtypes.of_process([model, rows], eager=True), run, model, rows)
     elif starts == 1:
         result = traced_fit(task, *ready(model, rows))
     else:
         raise ValueError("The search runs on the host. Under `jit` or `vmap`, pass `starts=1`.")
-    given: dict[str, Any] = {"solver": None} if gp.solver is None else {}
-    given |= {"noise": gp.noise} if gp.has_noise_per_point else {}
-    return dataclasses.replace(result, model=dataclasses.replace(result.model, **given))
+    return result.replace(model=_as_given(moved(result.model, origin, 1), gp, labels))
+
+
+def _as_given(fitted: GP, gp: GP, labels: Labels | None) -> GP:
+    """Put back what was taken out of the model, or resolved, for the fit."""
+    noise = gp.noise if gp.has_noise_per_point else fitted.noise
+    return fitted.replace(
+        kernel=fitted.kernel.named_like(gp.kernel),
+        noise=noise.replace(weights=gp.noise.weights) if isinstance(noise, Weighted) else noise,
+        solver=gp.solver and fitted.solver,
+        labels=labels or (None if gp.labels else gp.labels),
+        noise_index=gp.noise_index,
+    )
 
 
 def _per_output(gp: GP, rows: Rows, fixed: tuple[str, ...]) -> GP:
@@ -78,7 +93,7 @@ def _per_output(gp: GP, rows: Rows, fixed: tuple[str, ...]) -> GP:
     changes: dict[str, Any] = {}
     if outputs := find_outputs(gp.kernel, np.arange(rows.X.shape[1])):
         column, count = outputs
-        for name in {"noise", "mean"} - set(fixed):
-            if isinstance(value := getattr(gp, name), float | np.ndarray | np.floating | jax.Array):
+        for name, value in ("noise", gp.noise), ("mean", gp.mean):
+            if name not in fixed and not (callable(value) or isinstance(value, Trend)):
                 changes[name] = PerOutput(value * np.ones(count, rows.X.dtype), column)
-    return dataclasses.replace(gp, **changes)
+    return gp.replace(**changes)

@@ -41,7 +41,7 @@ def regress(
     slopes *= (units / spread)[None]
     ridge = jnp.where(norms > 0, epsilon(y.dtype) ** 0.7, 1).astype(y.dtype)
     gram = gram_of(slopes) + jnp.diag(ridge)
-    whitening = eliminate(gram, ["inverse_root"], trust="trust")["inverse_root"]
+    whitening = eliminate(gram, ["inverse_root"], assume_definite=True)["inverse_root"]
     axes, point = units[:, None] * whitening, matvec(matmul(slopes, whitening).T, errors(given))
     point /= spread
     better = jnp.sum(errors(given - matvec(axes, point)) ** 2) < jnp.sum(errors(given) ** 2)

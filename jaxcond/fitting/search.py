@@ -5,16 +5,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 from jaxcond.fitting.coordinates import Loss, evaluate
 from jaxcond.fitting.descent import Run, minimize
 from jaxcond.fitting.lbfgs import LBFGS, MAX_PRECONDITIONED
 from jaxcond.fitting.starts import candidates, subset
 from jaxcond.gp.model import padded_rows
-from jaxcond.gp.solvers import Exact, StateSpace
 
 # Up to these sizes the search sees all the data, and beyond them a subset.
-MAX_SEARCH_ROWS: dict[type, int] = {Exact: 640, StateSpace: 20_000}
+MAX_DENSE_ROWS, MAX_LINEAR_ROWS = 640, 20_000
 SUBSET_SHARE = 0.6
 CANDIDATES_PER_START = 8
 SEARCH_STEPS = 150
@@ -36,7 +36,7 @@ class Optimum(NamedTuple):
         return np.append(self.point, np.asarray(loss.start)[len(self.point) :])
 
 
-def search(whole: Loss, starts: int | None, bar: Any) -> list[Optimum]:
+def search(whole: Loss, starts: int | None, bar: tqdm) -> list[Optimum]:
     """Return the distinct optima of a smaller problem, best first."""
     small = _small_problem(whole)
     function, start = functools.partial(evaluate, small), np.asarray(small.start)
@@ -58,7 +58,7 @@ def search(whole: Loss, starts: int | None, bar: Any) -> list[Optimum]:
 
 
 def _seems_complete(runs: list[Run]) -> bool:
-    """With w optima in n runs, about w (n − 1)/(n − w − 2) exist: is that within ½ of w?"""
+    """After w optima in n runs, expect w (n − 1)/(n − w − 2) in all. Is that under w + ½?"""
     found = max(1, len(_distinct(runs)))
     return len(runs) >= 2 * found**2 + 3 * found + 2
 
@@ -74,11 +74,12 @@ def _distinct(runs: list[Run]) -> list[Run]:
 
 def _small_problem(loss: Loss) -> Loss:
     """Return a likelihood that is cheap enough to search. The solver is an exact one."""
-    rows, limit = loss.rows, MAX_SEARCH_ROWS[type(loss.space.gp.solver)]
+    rows, solver = loss.rows, loss.space.gp.solver
+    limit = MAX_LINEAR_ROWS if solver.has_linear_cost else MAX_DENSE_ROWS
     if len(rows.y) > limit:
         present = np.sum(~np.isnan(rows.y))
         rows = subset(rows, limit if present <= limit else int(SUBSET_SHARE * limit))
-    return Loss(loss.space, padded_rows(rows), loss.start).resident()
+    return loss.replace(rows=padded_rows(rows), objective=None, weight=None).resident()
 
 
 def _best_profiled(

@@ -11,6 +11,8 @@ from jaxcond.gp.model import Rows
 CLUSTERS = 8
 MAX_FREQUENCIES = 4000
 PEAKS = 3
+# In standard deviations: origins are tried at the ends of the data too, and a little beyond.
+ORIGIN_SCATTER = 2
 
 
 def subset(rows: Rows, size: int) -> Rows:
@@ -47,29 +49,44 @@ def candidates(space: Space, rows: Rows, count: int) -> tuple[np.ndarray, np.nda
     def spread(low: float, high: float) -> np.ndarray:
         return rng.permutation(np.linspace(low, high, count))[:, None]
 
-    for parameter in {p.path: p for p in entries}.values():
-        own = np.flatnonzero([p.path == parameter.path for p in entries])
+    origin, unit, logarithmic = map(np.asarray, (space.origin, space.unit, space.logarithmic))
+    alike = _alike(space)
+    variances = [role_of(entries[own[0]], found) for (_, _, v), own in alike.items() if v]
+    for (path, is_length, is_variance), own in alike.items():
+        parameter = entries[own[0]]
         role = role_of(parameter, found)
         jitter = rng.normal(size=(count, len(own))) * (rng.random((count, 1)) < 0.7)
-        if parameter.units == "variance":
+        if is_variance:
             share = 0 if role is None else role.share
+            alone = share in (1, None) and sum(other is role for other in variances) == 1
             scaling[own] = share is not None
-            points[:, own] = (
-                spread(-7, 0) if share == 0 else spread(-5, 0) * (share not in (1, None))
-            )
-        elif role is not None and parameter.path.endswith(".period"):
-            for column, index in zip(role.columns, own, strict=False):
-                periods = [np.ravel(parameter.value)[index - own[0]], *_periods(X[:, column], y)]
-                points[:, index] = (
-                    rng.choice(np.log(periods), count) - np.asarray(space.origin)[index]
-                )
-        elif role is not None and parameter.units == "input":
+            points[:, own] = spread(-7, 0) if share == 0 else spread(-5, 0) * (not alone)
+        elif role is None:
+            continue
+        elif path.endswith(".period") and logarithmic[own].all():
+            for column, index, given in zip(
+                role.columns, own, np.ravel(parameter.value), strict=False
+            ):
+                periods = np.log([abs(given), *_periods(X[:, column], y)])
+                points[:, index] = (rng.choice(periods, count) - origin[index]) / unit[index]
+        elif is_length:
             finest = -np.log(max(2, len(y))) / len(role.columns) - 1 / len(role.columns) ** 0.5
             points[:, own] = spread(finest + 1.5 / len(role.columns), 1) + jitter * (len(own) > 1)
-            points[:, own] += nearness * _crowding(X[:, role.columns], len(own) > 1)
-        elif role is not None:
-            points[:, own] = 0.7 * jitter
+            per_column = len(own) == len(role.columns) > 1
+            points[:, own] += nearness * _crowding(X[:, role.columns], per_column)
+        else:
+            points[:, own] = jitter * (ORIGIN_SCATTER if parameter.units == "origin" else 0.7)
     return points, scaling
+
+
+def _alike(space: Space) -> dict[tuple[str, bool, bool], list[int]]:
+    """Group the coordinates by their leaf, and by whether they are lengths or variances."""
+    groups: dict[tuple[str, bool, bool], list[int]] = {}
+    paths = [parameter.path for parameter in space.entries()]
+    kinds = zip(paths, space.lengths.tolist(), space.variances.tolist(), strict=True)
+    for index, kind in enumerate(kinds):
+        groups.setdefault(kind, []).append(index)
+    return groups
 
 
 def _crowding(X: np.ndarray, per_column: bool) -> np.ndarray:

@@ -1,6 +1,8 @@
 """A table with gaps, held in chunks and standardised as it is read."""
 
+import copy
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxcond.boundary.labels import brief
+from jaxcond.boundary.padding import is_spread, padded_size
+from jaxcond.linalg.products import gram_of
 from jaxcond.linalg.sharding import Shards, sum_shards
 from jaxcond.linalg.tuning import block_rows
-from jaxcond.padding import is_spread, padded_size
 
 
 class Table:
@@ -20,27 +24,59 @@ class Table:
     Attributes:
         counts: The number of values in each column.
         centre: Their mean.
-        scale: Their standard deviation. A constant column has zero, and is read as missing.
+        scale: Their standard deviation, which is zero in a constant column.
+        linked: The columns whose correlations are fitted. The others are read as missing.
+        chosen: The rows of each chunk that are read.
+        steps: Counts the steps of all the fits to this table and its parts.
     """
 
     def __init__(self, table: Any, names: Any) -> None:
         self.chunks: list[Any] = [table] if is_spread(table) else _chunks(np.asarray(table))
         counts, sums, low, high = np.stack([_summary(chunk) for chunk in self.chunks], 1)
         self.counts, low, high = counts.sum(0), low.min(0), high.max(0)
+        self.names, self.steps = names or range(len(low)), itertools.count(1)
         faults = {"has no values": self.counts == 0, "holds infinity": np.isinf(high - low)}
         for cause, bad in faults.items():
             if bad.any():
-                column = (names or range(len(bad)))[bad.argmax()]
+                column = self.names[bad.argmax()]
                 raise ValueError(f"Column {column!r} {cause}. Drop it or mend it.")
-        self.centre = np.where(high > low, sums.sum(0) / self.counts, low)
+        self.linked, self.chosen = high > low, np.ones(len(self.chunks[0]), bool)
+        self.centre = np.where(self.linked, sums.sum(0) / self.counts, low)
         self.scale = high - low  # a first scale, in which squares cannot overflow
         self.scale = self.scale * np.sqrt(self.total(_squares) / self.counts)
 
     def total(self, function: Callable[..., Any], *args: Any) -> Any:
         """Add up `function(standardised rows, *args)` over the chunks."""
-        parts = (_apply(function, chunk, self.centre, self.scale, *args) for chunk in self.chunks)
+        reading = self.chosen, self.centre, np.where(self.linked, self.scale, np.nan)
+        parts = (_apply(function, chunk, *reading, *args) for chunk in self.chunks)
         add = functools.partial(jax.tree.map, np.add)
         return functools.reduce(add, map(jax.device_get, parts))
+
+    def part(self, rows: Any = True, columns: Any = True) -> "Table":
+        """Return a view that reads only these rows of each chunk and these columns, both masks."""
+        part = copy.copy(self)
+        part.chosen, part.linked = self.chosen & rows, self.linked & columns
+        vars(part).pop("rows", None)
+        if not part.chosen.all():
+            part.counts = part.total(_counts)
+        return part
+
+    @functools.cached_property
+    def rows(self) -> int:
+        """The number of rows that hold a value of a linked column."""
+        return int(self.total(_rows_with, self.linked, 1))
+
+    def rows_with(self, columns: np.ndarray) -> int:
+        """Count the rows that hold every one of the columns in a mask."""
+        return int(self.total(_rows_with, columns, int(columns.sum())))
+
+    def pair_counts(self) -> np.ndarray:
+        """Count the rows that hold each pair of columns. Unlinked ones are never short of rows."""
+        return np.where(self.linked & self.linked[:, None], self.total(_pair_counts), np.inf)
+
+    def named(self, columns: np.ndarray) -> str:
+        """List the columns in a mask, for a message."""
+        return brief([self.names[column] for column in np.flatnonzero(columns)])
 
     def log_jacobian(self) -> float:
         """Return what standardising adds to the log-likelihood."""
@@ -64,14 +100,31 @@ def _summary(rows: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _apply(
-    function: Callable[..., Any], rows: Array, centre: Array, scale: Array, *args: Any
+    function: Callable[..., Any],
+    rows: Array,
+    chosen: Array,
+    centre: Array,
+    scale: Array,
+    *args: Any,
 ) -> Any:
     def on_shard(shards: Shards, shared: Any, rows: Array) -> Any:
         centre, scale, args = shared
         return function((rows - centre[None]) / scale[None], *args)
 
-    return sum_shards(on_shard, (centre, scale, args), rows)
+    return sum_shards(on_shard, (centre, scale, args), jnp.where(chosen[:, None], rows, jnp.nan))
 
 
 def _squares(rows: Array) -> Array:
     return jnp.nansum(rows**2, 0)
+
+
+def _counts(rows: Array) -> Array:
+    return jnp.sum(~jnp.isnan(rows), 0, rows.dtype)
+
+
+def _rows_with(rows: Array, columns: Array, least: Array) -> Array:
+    return jnp.sum(jnp.sum(~jnp.isnan(rows) & columns[None], 1) >= least)
+
+
+def _pair_counts(rows: Array) -> Array:
+    return gram_of((~jnp.isnan(rows)).astype(rows.dtype))

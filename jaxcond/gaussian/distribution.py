@@ -1,31 +1,44 @@
-"""The Gaussian itself, and the checks on its arguments that every function shares."""
+"""The Gaussian itself, and the kinds of argument that the functions on it share."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
-import jax
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from jaxcond.covariance import Cholesky, Covariance, Dense, Precision
-from jaxcond.covariance.base import Structure, all_finite
-from jaxcond.covariance.dense import Square, invert
-from jaxcond.errors import checked, report
-from jaxcond.inputs import as_floats
-from jaxcond.module import Module
-from jaxcond.precision import in_precision
+from jaxcond.boundary import Checked, Module, Status, check, public, storable
+from jaxcond.boundary.inputs import as_data, as_owned
+from jaxcond.boundary.labels import (
+    UNSETTLED,
+    Labels,
+    as_names,
+    better_names,
+    matched,
+    names_in,
+    order_of,
+    with_labels,
+)
+from jaxcond.boundary.module import spoilt
+from jaxcond.boundary.padding import rearranged
+from jaxcond.boundary.status import failed, is_traced
+from jaxcond.boundary.tables import Names
+from jaxcond.covariance import Cholesky, Covariance, Dense, LowRank, Precision
+from jaxcond.covariance.dense import Square
+from jaxcond.covariance.faults import check_finite, inverted, square_in_order
 
-_FLOATS = np.float32, np.float64
 
-
+@with_labels
 class Gaussian(Module):
     """A multivariate Gaussian, or a batch of them.
 
     Args:
         mean: Shape (..., D), or one number for every coordinate.
-        cov: An array (..., D, D), or a `Cholesky`, `Precision` or `LowRank`. It may be singular.
-            Batch axes broadcast, and a covariance that a batch shares is factored once.
+        cov: An array (..., D, D), or a `Covariance` such as `Cholesky`, `Precision` or `LowRank`.
+            It may be singular. Batch axes broadcast, and a covariance that a batch shares is
+            factored once.
+        names: The coordinates' names. By default those of a labelled `mean`, or else `cov`.
 
     Attributes:
         mean: The mean, with the whole batch shape.
@@ -34,47 +47,78 @@ class Gaussian(Module):
 
     mean: Float[Array, "*batch d"]
     structure: Covariance
+    # The mean's axes that the covariance lacks. They count from the end, so that they still hold
+    # after `vmap` or `scan` has put an axis in front of both.
+    shared: tuple[int, ...] = eqx.field(static=True, repr=False)
+    labels: Labels | None = eqx.field(static=True, repr=False)
 
-    def __init__(self, mean: Any, cov: Any) -> None:
-        self.structure = cov if isinstance(cov, Covariance) else Dense(cov)
+    def __init__(self, mean: Any, cov: Any, names: Any = None) -> None:
+        mean, self.structure, labels = _in_one_order(mean, cov, as_names(names))
+        shape, dtype = self.structure.shape, self.structure.dtype
         is_number = type(mean) in (int, float)
-        dtype = self.structure.dtype
-        mean = np.asarray(mean, dtype) if is_number else as_floats(mean, "mean", dtype)
-        shape = self.structure.shape
-        if mean.ndim:
-            shape = (*broadcast_batch(mean, "mean", shape), shape[-1])
-        library = jnp if isinstance(mean, jax.Array) else np
-        self.mean = mean if mean.shape == shape else library.broadcast_to(mean, shape)
+        mean = np.asarray(mean, dtype) if is_number else as_owned(mean, "mean", dtype)
+        whole = broadcast_vectors(mean, "mean", shape) if mean.ndim else shape
+        self.mean, self.shared = _broadcast(mean, whole), tuple(range(-len(whole), -len(shape)))
+        self.labels = labels or UNSETTLED
+        if labels and labels.names and len(labels.names) != shape[-1]:
+            raise ValueError(f"There are {len(labels.names)} names for {shape[-1]} coordinates.")
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        if "shared" not in fields:  # format 1
+            fields = vars(Gaussian(fields["mean"], fields["structure"]))
+        super().__setstate__(fields)
+
+    @property
+    def names(self) -> Names | None:
+        """The names of the coordinates, if they have any."""
+        return names_in(self.labels)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.mean.shape[:-1]
+
+    def with_members(self, change: Callable[[Array, int], Array]) -> Self:
+        return self.replace(
+            mean=change(self.mean, 1), structure=self.structure.with_members(change)
+        )
+
+    def with_parts(self, mean: Any, cov: Any) -> "Gaussian":
+        """Return a Gaussian over the same coordinates."""
+        return Gaussian(mean, cov).replace(labels=self.labels)
+
+    def aligned(self) -> Covariance:
+        """Return the covariance with batch axes that broadcast with the mean's, stacked or not."""
+        stacked = len(self.structure.shape) + self.shared[-1] + 1 if self.shared else 0
+        return self.structure.expanded(stacked, len(self.shared)) if stacked > 0 else self.structure
 
     @property
     def variance(self) -> Float[Array, "*batch d"]:
         """The variance of each coordinate, in the shape of `mean`."""
-        variance = self.structure.read("variance")
-        if variance.shape == self.mean.shape:
-            return variance
-        return jnp.broadcast_to(variance, self.mean.shape)
+        return _broadcast(self.aligned().read_variance(), self.mean.shape)
 
     @property
     def cov(self) -> Float[Array, "*#batch d d"]:
-        """The covariance matrix. One that a batch shares has no batch axes."""
-        if isinstance(self.structure, Dense):
-            return self.structure.matrix
-        return self.structure.read("as_matrix")
+        """The covariance matrix. One that a whole batch shares has no batch axes."""
+        return self.aligned().read_matrix()
 
     @property
     def precision(self) -> Float[Array, "*#batch d d"]:
         """The inverse of the covariance matrix."""
-        if isinstance(self.structure, Precision):
-            return self.structure.matrix
-        structure = self.structure.settled()
-        return in_precision(_precision, structure, like=structure, keep=False)
+        structure = self.aligned().settled()
+        return structure.matrix if isinstance(structure, Precision) else _inverse(structure)
 
     def factored(self) -> "Gaussian":
         """Return the same Gaussian in Cholesky form, for repeated densities and samples."""
-        structure = self.structure.settled()
-        return Gaussian(self.mean, Cholesky(in_precision(_root, structure, like=structure)))
+        return self.with_parts(self.mean, Cholesky(_root(self.aligned().settled())))
+
+    def check(self) -> Status:
+        return self.structure.check() + check_finite(self.mean, "The mean holds NaN or infinity.")
+
+    def spoilt(self, status: Status) -> Self:
+        return type(self)(spoilt(self.mean, failed(status), 1), self.structure.spoilt(status))
 
 
+@storable
 class Marginals(NamedTuple):
     """A mean and a variance for each coordinate, with no claim about their correlations."""
 
@@ -82,46 +126,43 @@ class Marginals(NamedTuple):
     variance: Float[Array, "*batch d"]
 
 
-def parts(gaussian: Gaussian) -> tuple[Array, Structure]:
-    """Return the mean and the covariance, ready to be passed to a compiled function."""
+def as_gaussian(gaussian: Any) -> Gaussian:
     if not isinstance(gaussian, Gaussian):
         raise TypeError(f"Expected a `Gaussian(mean, cov)`, but got {type(gaussian).__name__}.")
-    return gaussian.mean, gaussian.structure.settled()
+    return gaussian
 
 
-def on_data(function: Callable[..., Any], mean: Array, structure: Covariance, *data: Any) -> Any:
-    """Call `function`, which returns JAX's default dtype.
-
-    A float64 model on the host, such as `fit_gaussian` returns, is applied in float64, unless it
-    meets data that are float32 or a mean that is. Rounding it first would lose the digits of a
-    column with a large offset.
-    """
-    like: Any = None
-    if structure.dtype == np.float64:
-        arrays = [x for x in jax.tree.leaves(data) if getattr(x, "dtype", None) in _FLOATS]
-        like = structure if not arrays else arrays if mean.dtype == np.float64 else None
-    return in_precision(function, mean, structure, *data, like=like, keep=False)
+def read_gaussian(gaussian: Any, name: str, like: Any, to_draw: bool = False) -> Gaussian:
+    structure = as_gaussian(gaussian).aligned().settled(to_draw)
+    if structure is not gaussian.structure:
+        return Gaussian(gaussian.mean, structure)
+    return gaussian.replace(labels=None) if gaussian.labels else gaussian  # cores go by position
 
 
-def as_vectors(values: Any, name: str, mean: Array, size: int | None = None) -> Array:
-    """Convert vectors of `size` entries, by default the mean's, that broadcast with its batch."""
-    values = as_floats(values, name, mean.dtype)
+def read_floats(values: Any, name: str, like: Array) -> Array:
+    return as_data(values, name, like.dtype)
+
+
+Distribution = Annotated[Gaussian, read_gaussian]
+Vectors = Annotated[Array, read_floats, 1]
+
+
+def as_vectors(values: Array, name: str, mean: Array, size: int | None = None) -> Array:
+    """Check that vectors have `size` entries, by default the mean's, and suit its batch."""
     size = mean.shape[-1] if size is None else size
     values = values.reshape(1) if values.ndim == 0 and size == 1 else values
-    broadcast_batch(values, name, (*mean.shape[:-1], size))
+    broadcast_vectors(values, name, (*mean.shape[:-1], size))
     return values
 
 
-def broadcast_batch(vectors: Any, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Return the batch shape that `vectors` and `shape` broadcast to. The last axes must match."""
+def broadcast_vectors(vectors: Array, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the shape that `vectors` and `shape` broadcast to. The last axes must match."""
     if vectors.shape[-1:] != shape[-1:]:
         raise ValueError(
             f"`{name}` must have shape (..., {shape[-1]}), but has shape {vectors.shape}."
         )
-    if vectors.shape == shape:
-        return shape[:-1]
     try:
-        return np.broadcast_shapes(vectors.shape[:-1], shape[:-1])
+        return shape if vectors.shape == shape else np.broadcast_shapes(vectors.shape, shape)
     except ValueError:
         raise ValueError(
             f"The batch shape {vectors.shape[:-1]} of `{name}` does not broadcast with "
@@ -129,19 +170,13 @@ def broadcast_batch(vectors: Any, name: str, shape: tuple[int, ...]) -> tuple[in
         ) from None
 
 
-def report_mean(mean: Array) -> Array:
-    return report(~all_finite(mean), "The mean holds NaN or infinity.")
+def check_values(values: Array) -> Status:
+    message = "The observed values hold NaN or infinity. For data with gaps, use `impute`."
+    return check_finite(values, message)
 
 
-def report_values(values: Array) -> Array:
-    return report(
-        ~all_finite(values),
-        "The observed values hold NaN or infinity. For data with gaps, use `impute`.",
-    )
-
-
-def report_contradiction(contradictory: Array) -> Array:
-    return report(
+def check_consistent(contradictory: Bool[Array, "*batch"]) -> Status:
+    return check(
         contradictory,
         "The observed values contradict each other: the covariance is singular, so they must obey "
         "an exact constraint, and they do not. If they are noisy, add that noise to the "
@@ -149,11 +184,44 @@ def report_contradiction(contradictory: Array) -> Array:
     )
 
 
-@checked
-def _root(structure: Structure) -> Array:
-    return (structure if isinstance(structure, Square) else Dense(structure.as_matrix())).root()
+def _in_one_order(
+    mean: Any, cov: Any, names: Names | None
+) -> tuple[Any, Covariance, Labels | None]:
+    """Return the mean and the covariance in the order of the first of the three that has names."""
+    given = Labels(names) if names else None
+    mean, labels = matched(mean, "mean", given)
+    labels = labels or given
+    if not isinstance(cov, Covariance):
+        cov, names = square_in_order(cov, "cov", names_in(labels))
+        cov = Dense(cov)
+    elif names := cov.names if isinstance(cov, Square | LowRank) else None:
+        if order_of(names, names_in(labels), "cov"):
+            raise ValueError(
+                f"The columns of the `{type(cov).__name__}` are in another order than the mean's. "
+                "Put the mean in their order."
+            )
+        cov = cov.replace(names=None)
+    if names := better_names(names_in(labels), names):
+        labels = labels._replace(names=names) if labels else Labels(names)
+    return mean, cov, labels
 
 
-@checked
-def _precision(structure: Structure) -> Array:
-    return invert(structure.as_matrix(), "covariance", "Take a `marginal` that is not singular.")
+def _broadcast(array: Array, shape: tuple[int, ...]) -> Array:
+    if array.shape == shape:
+        return array
+    if is_traced(array):
+        return jnp.broadcast_to(array, shape)
+    return rearranged(lambda xp, x: xp.broadcast_to(x, shape), array)
+
+
+@public(core_ndim=2)
+def _root(structure: Covariance) -> Checked[Array]:
+    results, status = structure.root()
+    return results["root"], status
+
+
+@public(core_ndim=2)
+def _inverse(structure: Covariance) -> Checked[Array]:
+    matrix, before = structure.dense()
+    inverse, status = inverted(matrix, "covariance", "Take a `marginal` that is not singular.")
+    return inverse, before + status

@@ -1,170 +1,142 @@
 """Linear maps of a Gaussian, and linear observations of it: the two steps of a Kalman filter."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jaxcond.boundary import Checked, Status, check, public
+from jaxcond.boundary.inputs import as_parameter
 from jaxcond.branching import largest
-from jaxcond.covariance import Cholesky, Dense, LowRank
-from jaxcond.covariance.base import Structure, inspected, report_fault
-from jaxcond.errors import checked, is_first_attempt, poison, report
+from jaxcond.covariance import Cholesky, Covariance, Dense
+from jaxcond.covariance.dense import Evidence, Noise, Split
+from jaxcond.covariance.faults import check_fault, check_finite, semidefinite
+from jaxcond.gaussian import naming
 from jaxcond.gaussian.distribution import (
+    Distribution,
     Gaussian,
+    Vectors,
     as_vectors,
-    on_data,
-    parts,
-    report_contradiction,
-    report_mean,
-    report_values,
+    check_consistent,
+    check_values,
+    read_floats,
 )
-from jaxcond.inputs import as_floats, as_parameter, promote
 from jaxcond.linalg.attach import with_value
-from jaxcond.linalg.products import aligned, diagonal, diagonal_matrix, matmul, matvec, symmetrize
+from jaxcond.linalg.products import diagonal, matmul, matvec, symmetrize
 from jaxcond.linalg.tolerances import rank_tolerance
-from jaxcond.linalg.validity import repair
 
 # When less than this share of a variance is left, subtraction has lost too many of its digits.
 MIN_SHARE_BY_SUBTRACTION = 1 / 64
 
 
-def affine(gaussian: Gaussian, matrix: Any, offset: Any = 0, noise: Any = 0) -> Gaussian:
+def _read_numbers(value: Any, name: str, like: Array) -> Any:
+    return as_parameter(value, name, like.dtype)
+
+
+Matrices = Annotated[Array, read_floats, 2]
+Offset = Annotated[Any, _read_numbers, 1]
+Variances = Annotated[Any, _read_numbers, 2]
+
+
+@public(match=naming.affine)
+def affine(
+    gaussian: Distribution, matrix: Matrices, offset: Offset = 0, noise: Variances = 0
+) -> Checked[Gaussian]:
     """Return the distribution of `matrix @ x + offset + e`.
 
     Args:
         gaussian: The distribution of x. A dense or Cholesky form is kept, so the result can be the
             carry of a `lax.scan`; other forms give a dense result.
-        matrix: Shape (..., m, D).
+        matrix: Shape (..., m, D). A frame's index names the result's coordinates.
         offset: A number, or shape (..., m).
         noise: The covariance of e: a variance, a diagonal (m,), or a matrix (..., m, m).
     """
-    mean, structure = parts(gaussian)
-    matrix, noise = _as_map(mean, matrix, noise)
-    offset = as_parameter(offset, "offset")
-    if np.ndim(offset):
-        offset = as_vectors(offset, "offset", mean, matrix.shape[-2])
-    return on_data(_affine, mean, structure, matrix, offset, noise)
+    (prior, matrix, added), status = _as_map(gaussian, matrix, noise)
+    rows = matrix.shape[-2]
+    offset = as_vectors(offset, "offset", gaussian.mean, rows) if offset.ndim else offset[None]
+    structure, fault = prior.mapped(matrix, added)
+    status += check_finite(offset, "`offset` holds NaN or infinity.") + check_fault(fault)
+    return Gaussian(matvec(matrix, gaussian.mean) + offset, structure), status
 
 
-def observe(gaussian: Gaussian, matrix: Any, values: Any, noise: Any = 0) -> Gaussian:
+@public(match=naming.observe)
+def observe(
+    gaussian: Distribution, matrix: Matrices, values: Vectors, noise: Variances = 0
+) -> Checked[Gaussian]:
     """Return the distribution of x given `matrix @ x + e = values`.
 
     `values` has shape (..., m), and the other arguments are as for `affine`. With no noise the
     observation is an exact constraint, which may be repeated.
     """
-    mean, structure = parts(gaussian)
-    matrix, noise = _as_map(mean, matrix, noise)
-    values = as_vectors(values, "values", mean, matrix.shape[-2])
-    return on_data(_observe, mean, structure, matrix, values, noise)
+    (mean, split), status = measured(gaussian, matrix, values, noise)
+    return Gaussian(mean, split.schur), status
 
 
-def _as_map(mean: Array, matrix: Any, noise: Any) -> tuple[Array, Any]:
-    matrix, noise = as_floats(matrix, "matrix", mean.dtype), as_parameter(noise, "noise")
-    matrix = matrix[None] if matrix.ndim == 1 else matrix
-    if matrix.shape[-1:] != mean.shape[-1:]:
-        raise ValueError(
-            f"`matrix` must have shape (..., m, {mean.shape[-1]}), but has shape {matrix.shape}."
+def measured(
+    gaussian: Gaussian, matrix: Array, values: Array, noise: Array, full: bool = False
+) -> Checked[tuple[Array, Split]]:
+    """Return `observe`'s mean and covariance with its gain, and if `full` with its evidence."""
+    (prior, matrix, added), status = _as_map(gaussian, matrix, noise)
+    mean, values = gaussian.mean, as_vectors(values, "values", gaussian.mean, matrix.shape[-2])
+    innovation = values - matvec(matrix, mean)
+    predicted, fault = prior.mapped(matrix, added, to_invert=True)
+    results, after = predicted.whitening(innovation, matvec(abs(matrix), abs(mean)), full)
+    status += check_values(values) + check_fault(fault) + after
+    whitened = matmul(prior.times(matrix).mT, results["inverse_root"])
+    gain = matmul(whitened, results["inverse_root"].mT)
+    shift = matvec(gain, innovation)
+
+    def by_subtraction() -> tuple[Array, Covariance, Array]:
+        posterior = symmetrize(prior.as_matrix() - matmul(whitened, whitened.mT))
+        return mean + shift, Dense(posterior), jnp.zeros_like(posterior.sum((-2, -1)), jnp.int8)
+
+    def by_joseph_form() -> tuple[Array, Covariance, Array]:
+        keep = jnp.eye(mean.shape[-1], dtype=mean.dtype) - matmul(gain, matrix)
+        # What cancels to rounding is exactly zero, so that an exact observation leaves no variance.
+        rounding = rank_tolerance(matrix.shape[-2], mean.dtype) * matmul(abs(gain), abs(matrix))
+        keep = with_value(keep, jnp.where(abs(keep) <= rounding, 0, keep))
+        # A coordinate that keeps nothing of its prior does not keep its mean's rounding either.
+        updated = jnp.where((keep == 0).all(-1), matvec(gain, values), mean + shift)
+        return with_value(mean + shift, updated), *prior.mapped(keep, Noise(added.cov, gain))
+
+    if isinstance(prior, Cholesky):
+        updated, posterior, fault = by_joseph_form()
+    else:
+        variance, spread = prior.variance()[0], predicted.variance()[0]
+        cancelled = largest(
+            variance - jnp.sum(whitened**2, -1) < MIN_SHARE_BY_SUBTRACTION * variance
         )
-    rows, shape = matrix.shape[-2], np.shape(noise)
-    if shape[-2:] not in ((), (rows,), (rows, rows)):
+        cancelled |= largest(diagonal(added.as_matrix()) < MIN_SHARE_BY_SUBTRACTION * spread)
+        updated, posterior, fault = lax.cond(cancelled, by_joseph_form, by_subtraction)
+    status += check_fault(fault) + check_consistent(results["contradictory"])
+    evidence = Evidence.of(results) if full else None
+    return (updated, Split(shift, posterior, results["contradictory"], gain, evidence)), status
+
+
+def _as_map(
+    gaussian: Gaussian, matrix: Array, noise: Array
+) -> Checked[tuple[Covariance, Array, Noise]]:
+    matrix, size = matrix[None] if matrix.ndim == 1 else matrix, gaussian.mean.shape[-1]
+    if matrix.shape[-1:] != (size,):
+        raise ValueError(
+            f"`matrix` must have shape (..., m, {size}), but has shape {matrix.shape}."
+        )
+    rows = matrix.shape[-2]
+    if noise.shape[-2:] not in ((), (rows,), (rows, rows)):
         raise ValueError(
             f"`noise` must be a variance, a diagonal ({rows},) or a matrix (..., {rows}, {rows}), "
-            f"but has shape {shape}."
+            f"but has shape {noise.shape}."
         )
-    return matrix, noise
-
-
-def _noise_matrix(noise: Array, size: int) -> Array:
     if noise.ndim >= 2:
-        return inspected(noise, "noise covariance")
-    bad = report(
-        ~jnp.all((noise >= 0) & (noise < jnp.inf)), "A noise variance is negative or not finite."
-    )
-    return diagonal_matrix(jnp.broadcast_to(poison(noise, bad), (size,)))
-
-
-def _report_matrix(matrix: Array) -> Array:
-    return report(~jnp.isfinite(matrix).all((-2, -1)), "`matrix` holds NaN or infinity.")
-
-
-def _push(cross: Array, variance: Array, matrix: Array, noise: Array) -> tuple[Array, Array]:
-    """Return A Σ Aᵀ + noise from `cross` = A Σ, and whether it is semidefinite."""
-    product, noise = aligned(matmul(cross, matrix.mT), noise)
-    # Rounding follows the terms of the product. Noise is added after that rounding is removed.
-    terms = matvec(matrix**2, variance)
-    product, semidefinite = repair(symmetrize(product), terms, hope=is_first_attempt())
-    return product + noise, semidefinite
-
-
-def _report_indefinite(cov: Array, semidefinite: Array) -> Array:
-    return poison(cov, report_fault((~semidefinite).astype(jnp.int8)), 2)
-
-
-def _like(structure: Structure, mean: Array, cov: Array) -> Gaussian:
-    mean = poison(mean, jnp.isnan(diagonal(cov)).any(-1), 1)
-    return Gaussian(mean, Cholesky(Dense(cov).root()) if isinstance(structure, Cholesky) else cov)
-
-
-@checked
-def _affine(mean: Array, structure: Structure, matrix: Array, offset: Any, noise: Any) -> Gaussian:
-    mean, structure, matrix, offset, noise = promote(mean, structure, matrix, offset, noise)
-    size = matrix.shape[-2]
-    noise, offset = _noise_matrix(noise, size), jnp.broadcast_to(offset, (*offset.shape[:-1], size))
-    _report_matrix(matrix)
-    mean = poison(mean, report_mean(mean), 1)
-    offset = poison(
-        offset, report(~jnp.isfinite(offset).all(-1), "`offset` holds NaN or infinity."), 1
-    )
-    if isinstance(structure, LowRank):
-        variance, factor = structure.variance(), structure.factor
-        own = jnp.multiply(*aligned(matrix, structure.diagonal[..., None, :]))
-        cross = jnp.add(*aligned(own, matmul(matmul(matrix, factor), factor.mT)))
+        noise, status = semidefinite(noise, "noise covariance")
     else:
-        cov = inspected(structure.as_matrix())
-        variance, cross = diagonal(cov), matmul(matrix, cov)
-    cov = _report_indefinite(*_push(cross, variance, matrix, noise))
-    return _like(structure, jnp.add(*aligned(matvec(matrix, mean), offset)), cov)
+        noise, status = jnp.broadcast_to(noise, (rows,)), check_noise(noise)
+    status += check(~jnp.isfinite(matrix).all((-2, -1)), "`matrix` holds NaN or infinity.", True)
+    prior, after = gaussian.structure.carried()
+    return (prior, matrix, Noise(noise)), status + after
 
 
-@checked
-def _observe(
-    mean: Array, structure: Structure, matrix: Array, values: Array, noise: Any
-) -> Gaussian:
-    mean, structure, matrix, values, noise = promote(mean, structure, matrix, values, noise)
-    noise = _noise_matrix(noise, matrix.shape[-2])
-    _report_matrix(matrix)
-    cov, matrix, noise = aligned(inspected(structure.as_matrix()), matrix, noise)
-    mean, values, _ = aligned(mean, values, cov[..., 0])
-    bad = report_mean(mean) | report_values(values)
-    variance, cross = diagonal(cov), matmul(matrix, cov)
-    innovation = values - matvec(matrix, mean)
-    predicted = _report_indefinite(*_push(cross, variance, matrix, noise))
-    centre = matvec(abs(matrix), abs(mean))
-    results = Dense(predicted).eliminated(["inverse_root"], innovation, centre=centre)
-    whitened = matmul(cross.mT, results["inverse_root"])
-    gain = matmul(whitened, results["inverse_root"].mT)
-    left = variance - jnp.sum(whitened**2, -1)
-
-    def by_subtraction() -> tuple[Array, Array, Array]:
-        posterior = cov - matmul(whitened, whitened.mT)
-        return mean + matvec(gain, innovation), posterior, jnp.ones_like(left.sum(-1), bool)
-
-    def by_joseph_form() -> tuple[Array, Array, Array]:
-        identity, product = aligned(jnp.eye(cov.shape[-1], dtype=cov.dtype), matmul(gain, matrix))
-        # What cancels to rounding is exactly zero, so that an exact observation leaves no variance.
-        rounding = rank_tolerance(matrix.shape[-2], cov.dtype) * matmul(abs(gain), abs(matrix))
-        keep = identity - product
-        keep = with_value(keep, jnp.where(abs(keep) <= rounding, 0, keep))
-        added = symmetrize(matmul(gain, matmul(noise, gain.mT)))
-        updated = matvec(keep, mean) + matvec(gain, values)
-        return updated, *_push(matmul(keep, cov), variance, keep, added)
-
-    cancelled = largest(left < MIN_SHARE_BY_SUBTRACTION * variance)
-    cancelled |= largest(diagonal(noise) < MIN_SHARE_BY_SUBTRACTION * diagonal(predicted))
-    updated, posterior, semidefinite = lax.cond(cancelled, by_joseph_form, by_subtraction)
-    bad |= report_contradiction(results["contradictory"])
-    return _like(
-        structure, poison(updated, bad, 1), _report_indefinite(symmetrize(posterior), semidefinite)
-    )
+def check_noise(variances: Array) -> Status:
+    bad = ~jnp.all((variances >= 0) & (variances < jnp.inf))
+    return check(bad, "A noise variance is negative or not finite.", whole=True)

@@ -10,13 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from jaxcond.inputs import as_floats, as_parameter
+from jaxcond.boundary import Module, storable
+from jaxcond.boundary.inputs import as_owned, as_parameter
+from jaxcond.boundary.labels import Labels, positions
+from jaxcond.boundary.module import Function as Function  # pickles of format 1 look for it here
+from jaxcond.boundary.module import with_numeric_leaves
+from jaxcond.boundary.views import with_unseen_arrays
 from jaxcond.kernels.nonstationary import find_outputs
 
 
-class Trend(eqx.Module):
+class Trend(Module):
     """A polynomial mean whose coefficients are integrated out under a flat prior.
 
     Degree 0 is ordinary kriging, and higher degrees are universal kriging. The likelihood is then
@@ -31,32 +36,44 @@ class Trend(eqx.Module):
             raise ValueError(f"The degree of a `Trend` cannot be negative, but is {self.degree}.")
 
 
-class PerOutput(eqx.Module):
+class PerOutput(Module):
     """A mean or a noise variance with one value for each output of a `Coregional` kernel.
 
     Args:
         values: One number for each output.
-        column: The input column that holds the output numbers.
+        column: The input column that holds the output numbers, by position or by name.
     """
 
-    values: Any = eqx.field(converter=lambda x: as_floats(x, "values"), metadata={"inherit": True})
-    column: int = eqx.field(default=-1, static=True)
+    values: Any = eqx.field(converter=lambda x: as_owned(x, "values"), metadata={"inherit": True})
+    column: Any = eqx.field(default=-1, static=True)
+
+    def numbered(self, labels: Labels) -> "PerOutput":
+        return self.replace(column=positions([self.column], labels.names, "column")[0])
 
     def __call__(self, x: Float[Array, " d"]) -> Array:
-        return jnp.take(self.values, x[self.column].astype(jnp.int32), mode="fill")
+        number = x[positions([self.column], None, "column")[0]]
+        return jnp.take(self.values, number.astype(jnp.int32), mode="fill")
 
 
-class Function(eqx.Module):
-    """A callable that holds more than numbers, split so that it can pass through `jax.jit`."""
+class Weighted(Module):
+    """A noise that is divided by each row's weight. New points have a weight of one."""
 
-    numbers: Any
-    rest: Any = eqx.field(static=True)
+    variance: Any = eqx.field(metadata={"inherit": True})  # a number, or a function of one point
+    weights: Float[Array, " n"] | None  # `as_problem` moves them to the rows
 
     def __call__(self, x: Float[Array, " d"]) -> Array:
-        leaves, tree = self.rest
-        return eqx.combine(self.numbers, tree.unflatten(leaves))(x)
+        return at_points(self.variance, x[None])[0]
 
 
+@storable
+class Origin(NamedTuple):
+    """What was taken off host data before they were rounded to float32."""
+
+    X: Float[Array, "1 d"]
+    y: Any  # one number, or a `PerOutput`
+
+
+@storable
 class Frame(NamedTuple):
     """Where the data lie. A trend is written in these coordinates to keep it well conditioned."""
 
@@ -64,22 +81,19 @@ class Frame(NamedTuple):
     radius: Float[Array, " d"]
     level: Float[Array, ""]  # of the targets
     spread: Float[Array, ""]
+    origin: Origin | None = None
 
 
 def as_mean(value: Any) -> Any:
     """Convert a constant, a `Trend` or a callable into a pytree of numbers."""
     if isinstance(value, Trend):
         return value
-    if not callable(value):
-        return as_parameter(value)
-    numbers, rest = eqx.partition(value, lambda x: eqx.is_array(x) or isinstance(x, float))
-    leaves, tree = jax.tree.flatten(rest)
-    return Function(numbers, (tuple(leaves), tree)) if leaves else value
+    return with_numeric_leaves(value) if callable(value) else as_parameter(value)
 
 
 def at_points(value: Any, X: Float[Array, "n d"]) -> Float[Array, " n"]:
     """Evaluate a constant, or a function of one point, at each row."""
-    function: Callable[..., Any] = value if callable(value) else lambda x: value
+    function: Callable[..., Any] = with_unseen_arrays(value) if callable(value) else lambda x: value
     values = jax.vmap(lambda x: jnp.asarray(function(x), X.dtype))(X)
     if values.size != len(X):
         raise ValueError(
@@ -89,10 +103,15 @@ def at_points(value: Any, X: Float[Array, "n d"]) -> Float[Array, " n"]:
     return values.reshape(len(X))
 
 
+def average(values: Float[Array, "n *#k"], counted: Bool[Array, "n *#k"]) -> Float[Array, "*k"]:
+    """Return the mean over the counted rows, or zero if there are none."""
+    count = jnp.maximum(counted.sum(0), 1).astype(values.dtype)
+    return jnp.where(counted, values, 0).sum(0) / count
+
+
 def frame_of(X: Float[Array, "n d"], y: Float[Array, " n"]) -> Frame:
     low, high, present = X.min(0), X.max(0), ~jnp.isnan(y)
-    count = jnp.maximum(1, present.sum()).astype(y.dtype)
-    level = jnp.sum(jnp.where(present, y, 0)) / count
+    level = average(y, present)
     spread = jnp.max(jnp.where(present, abs(y - level), 0))
     radius = jnp.where(high > low, (high - low) / 2, 1)
     return lax.stop_gradient(Frame((low + high) / 2, radius, level, spread))

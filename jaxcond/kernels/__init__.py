@@ -1,6 +1,7 @@
 """Covariance functions. Combine them with `+` and `*`, and pick their columns with `dims=`."""
 
 from jaxcond.kernels.base import Constant, Kernel, Product, Sum
+from jaxcond.kernels.markov import Markov
 from jaxcond.kernels.nonstationary import Brownian, Coregional, Linear
 from jaxcond.kernels.stationary import (
     RBF,
@@ -22,6 +23,7 @@ __all__ = [
     "DampedCosine",
     "Kernel",
     "Linear",
+    "Markov",
     "Matern12",
     "Matern32",
     "Matern52",

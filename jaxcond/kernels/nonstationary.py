@@ -7,21 +7,32 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcond.errors import report
-from jaxcond.inputs import as_floats, as_parameter
-from jaxcond.kernels.base import Combination, Kernel, Point, Points
+from jaxcond.boundary import Status, check
+from jaxcond.boundary.inputs import as_owned, as_parameter
+from jaxcond.kernels.base import Kernel, Point, Points, readers
+from jaxcond.kernels.markov import Markov
 from jaxcond.kernels.stationary import per_column
 from jaxcond.linalg.products import einsum, matmul
-from jaxcond.linalg.tolerances import epsilon
 from jaxcond.parameters import positive
 
 
+def _as_origin(origin: Any) -> Any:
+    return None if origin is None else as_parameter(origin, "origin")
+
+
 class Linear(Kernel):
-    """variance · xᵀx′. A vector `variance` gives one for each column."""
+    """variance · (x − origin)ᵀ(x′ − origin). Either may be a vector, with one for each column.
+
+    An `origin` of None is zero, but `fit` moves it to data that lie far away. A given one stays.
+    """
 
     variance: Any = positive(1.0, "variance")
+    origin: Any = eqx.field(default=None, converter=_as_origin, metadata={"units": "origin"})
 
     def evaluate(self, x1: Point, x2: Point) -> Array:
+        if self.origin is not None:
+            origin = per_column(self.origin, "origin", len(x1))
+            x1, x2 = x1 - origin, x2 - origin
         return einsum("d,d->", x1 * per_column(self.variance, "variance", len(x1)), x2)
 
 
@@ -36,17 +47,22 @@ class Brownian(Kernel):
             raise ValueError(f"`Brownian` takes one column, not {len(x1)}. Pick it with `dims=`.")
         return self.variance * (jnp.minimum(x1[0], x2[0]) - self.origin)
 
-    def report_domain(self, X: Points) -> Array:
-        span = jnp.max(X - self.origin, initial=0)
-        rounded = (span > 0) & (epsilon(X.dtype) * abs(self.origin) > 0.02 * span)
-        return report(
+    def variation(self, X: Points) -> Array:
+        variances = self.diagonal(X)
+        return variances - variances.min()
+
+    def check_domain(self, X: Points) -> Status:
+        return check(
             jnp.any(self.origin > X),
             f"An input lies before the `Brownian` kernel's origin, {self.origin}. Lower `origin=`.",
-        ) | report(
-            rounded,
-            "The inputs are rounded by over 1% of their distance from the `Brownian` kernel's "
-            "origin. Enable x64, or centre them on it.",
         )
+
+    def state_space(self, times: Array, gaps: Array) -> Markov:
+        return Markov([[1]], [jnp.reshape(self.variance, ()) * (times - self.origin)], [1])
+
+    def inverse_lengths(self, X: Points) -> Array:
+        span = jnp.max(X - self.origin, 0, initial=0)  # stands in for a lengthscale
+        return jnp.where(span > 0, 1 / span, 0)
 
 
 class Coregional(Kernel):
@@ -70,15 +86,22 @@ class Coregional(Kernel):
         self.variance = as_parameter(variance, "variance") * np.ones(outputs)
         # W = 0 is a stationary point of the likelihood, from which no fit would move.
         default = np.tri(outputs, max(1, outputs - 1)) / 2
-        self.mixing = default if mixing is None else as_floats(mixing, "mixing")
+        self.mixing = default if mixing is None else as_owned(mixing, "mixing")
         if self.mixing.ndim != 2 or len(self.mixing) != outputs:
             raise ValueError(
                 f"`mixing` must have shape ({outputs}, rank), not {self.mixing.shape}."
             )
 
     @property
+    def outputs(self) -> int:
+        return len(self.mixing)
+
+    @property
     def covariance(self) -> Float[Array, "outputs outputs"]:
         """The covariance matrix of the outputs."""
+        return self.replace(dims=None)(np.arange(len(self.mixing), dtype=self.mixing.dtype))
+
+    def _lookup(self) -> Array:
         mixing = jnp.asarray(self.mixing)
         shared = matmul(mixing, mixing.T) + jnp.eye(len(mixing), dtype=mixing.dtype)
         scale = jnp.sqrt(self.variance / jnp.diag(shared))
@@ -87,11 +110,11 @@ class Coregional(Kernel):
     def evaluate(self, x1: Point, x2: Point) -> Array:
         if len(x1) != 1:
             raise ValueError(f"`Coregional` takes one column, not {len(x1)}. Pick it with `dims=`.")
-        return self.covariance[x1[0].astype(jnp.int32), x2[0].astype(jnp.int32)]
+        return self._lookup()[x1[0].astype(jnp.int32), x2[0].astype(jnp.int32)]
 
-    def report_domain(self, X: Points) -> Array:
+    def check_domain(self, X: Points) -> Status:
         last = len(self.mixing) - 1
-        return report(
+        return check(
             jnp.any(jnp.clip(jnp.round(X), 0, last) != X),
             f"The column that `Coregional` reads must hold output numbers from 0 to {last}.",
         )
@@ -106,7 +129,7 @@ class Outputs(NamedTuple):
 
 def find_outputs(kernel: Kernel, columns: np.ndarray) -> Outputs | None:
     """Return the outputs of the first `Coregional` part of a kernel that is given `columns`."""
-    columns = kernel.columns(columns)
-    if isinstance(kernel, Combination):
-        return next(filter(None, (find_outputs(part, columns) for part in kernel.parts)), None)
-    return Outputs(int(columns[0]), len(kernel.mixing)) if isinstance(kernel, Coregional) else None
+    for part, seen in readers(kernel, columns):
+        if isinstance(part, Coregional):
+            return Outputs(int(seen[0]), len(part.mixing))
+    return None

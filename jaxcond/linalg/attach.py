@@ -5,16 +5,17 @@ after which second derivatives would silently be zero.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
+
+Rule = Callable[..., Array]
 
 
-def attach(rule: Callable[..., Array], value: Array, source: Array, *extras: Array) -> Array:
+def attach(rule: Rule, value: Array, source: Array, *extras: Array) -> Array:
     """Return `value`, whose tangent is `rule(the tangent of source, value, *extras)`."""
     return _primitive.bind(jax.lax.stop_gradient(value), source, *extras, rule=rule)
 
@@ -28,12 +29,12 @@ def _same_tangent(tangent: Array, value: Array) -> Array:
     return tangent
 
 
-def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], rule: Any) -> Any:
+def _differentiate(primals: Sequence[Array], tangents: PyTree, rule: Rule) -> tuple[Array, Array]:
     value = _primitive.bind(*primals, rule=rule)
     return value, rule(ad.instantiate_zeros(tangents[1]), value, *primals[2:])
 
 
-def _batch(axis: Any, arrays: Sequence[Array], axes: Sequence[int | None], rule: Any) -> Any:
+def _batch(axis: object, arrays: Sequence[Array], axes: Sequence[int | None], rule: Rule) -> PyTree:
     if all(at is None for at in axes):
         return _primitive.bind(*arrays, rule=rule), None
     spread = jax.vmap(lambda *members: members, tuple(axes))(*arrays)

@@ -1,15 +1,19 @@
 """Make `jax.vmap` reach code that handles whole batches itself."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jaxtyping import Array
+from jax.tree_util import PyTreeDef
+from jaxtyping import Array, PyTree
 
 from jaxcond.linalg.sharding import on_shards
 
@@ -25,26 +29,29 @@ class Broadcasting:
     the function is traced once, for the final shapes, instead of once for each transform.
     """
 
-    function: Callable[..., Any]
-    outline: Callable[..., Any]  # cheap to trace, with the same shapes of results
-    differentiable: Callable[..., Any]  # the same values, written for JAX to differentiate
+    function: Callable[..., PyTree]
+    outline: Callable[..., PyTree]  # cheap to trace, with the same shapes of results
+    differentiable: Callable[..., PyTree]  # the same values, written for JAX to differentiate
+    static: tuple[Hashable, ...] = ()  # the first arguments of all three
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: PyTree) -> PyTree:
         leaves, tree = jax.tree.flatten(args)
         results = _primitive.bind(*leaves, call=self, tree=tree)
-        return jax.tree.unflatten(jax.tree.structure(jax.eval_shape(self.outline, *args)), results)
+        shapes = jax.eval_shape(functools.partial(self.outline, *self.static), *args)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    def flat(self, function: Callable[..., PyTree], tree: PyTreeDef) -> Callable[..., list[Array]]:
+        return lambda *leaves: jax.tree.leaves(
+            function(*self.static, *jax.tree.unflatten(tree, leaves))
+        )
 
 
-def _flat(function: Callable[..., Any], tree: Any) -> Callable[..., list[Array]]:
-    return lambda *leaves: jax.tree.leaves(function(*tree.unflatten(leaves)))
+def _evaluate(*leaves: Array, call: Broadcasting, tree: PyTreeDef) -> list[Array]:
+    return on_shards(call.flat(call.function, tree), call.flat(call.outline, tree), leaves)
 
 
-def _evaluate(*leaves: Array, call: Broadcasting, tree: Any) -> list[Array]:
-    return on_shards(_flat(call.function, tree), _flat(call.outline, tree), leaves)
-
-
-def _types(*types: Any, call: Broadcasting, tree: Any) -> list[Any]:
-    return jax.make_jaxpr(_flat(call.outline, tree))(*types).out_avals
+def _types(*types: ShapedArray, call: Broadcasting, tree: PyTreeDef) -> list[ShapedArray]:
+    return jax.make_jaxpr(call.flat(call.outline, tree))(*types).out_avals
 
 
 def _batch(
@@ -63,14 +70,14 @@ def _batch(
 
 
 def _differentiate(
-    leaves: Sequence[Array], tangents: Sequence[Any], call: Broadcasting, tree: Any
+    leaves: Sequence[Array], tangents: PyTree, call: Broadcasting, tree: PyTreeDef
 ) -> tuple[list[Array], list[Array]]:
     moving = [at for at, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
     def function(*moved: Array) -> list[Array]:
         merged = dict(enumerate(leaves)) | dict(zip(moving, moved, strict=True))
-        outline = _flat(call.outline, tree)
-        return on_shards(_flat(call.differentiable, tree), outline, list(merged.values()))
+        outline = call.flat(call.outline, tree)
+        return on_shards(call.flat(call.differentiable, tree), outline, list(merged.values()))
 
     return jax.jvp(function, [leaves[at] for at in moving], [tangents[at] for at in moving])
 
@@ -90,6 +97,12 @@ def with_batch_rank(array: Array, core_ndim: int, rank: int) -> Array:
     if extra >= 0:
         return lax.expand_dims(array, tuple(range(extra)))
     return lax.squeeze(array, tuple(range(-extra)))
+
+
+def as_rows(array: Array, batch: tuple[int, ...]) -> Array:
+    """Broadcast the leading axes to `batch`, and merge them into one."""
+    core = array.shape[len(batch) :]
+    return jnp.broadcast_to(array, batch + core).reshape(math.prod(batch), *core)
 
 
 def with_core(members: Array, core: tuple[int, ...]) -> Array:

@@ -3,18 +3,24 @@
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxcond.linalg.batching import Broadcasting, with_batch_rank, with_core
-from jaxcond.linalg.factoring import PER_RESIDUAL, Results, Trust, eliminate_rows
-from jaxcond.linalg.indices import Indices
-from jaxcond.linalg.products import einsum, matmul, matvec, symmetrize
+from jaxcond.linalg.factoring import PER_RESIDUAL, Request, Results, eliminate_rows, no_faults
+from jaxcond.linalg.indices import Blocks, Indices
+from jaxcond.linalg.lapack import with_slack
+from jaxcond.linalg.products import (
+    einsum,
+    matmul,
+    matvec,
+    symmetrize,
+    upper_half,
+)
 
 # What the derivative of each result is made of. The set is closed, hence any order.
 _INGREDIENTS = {
@@ -36,8 +42,9 @@ def eliminate(
     residual: Float[Array, "*#batch k"] | None = None,
     *,
     centre: Float[Array, "*#batch k"] | None = None,
-    blocks: tuple[Indices, Indices] | None = None,
-    trust: Trust = "check",
+    blocks: Blocks | None = None,
+    assume_definite: bool = False,
+    flag_doubt: bool = False,
 ) -> Results:
     """Eliminate the block A of the symmetric matrix [[A, Bᵀ], [B, C]].
 
@@ -51,12 +58,12 @@ def eliminate(
         residual: The vector r.
         centre: What was subtracted to get r, which sets the scale of its rounding.
         blocks: The coordinates of A and of C. By default A is the whole matrix.
-        trust: "trust" if the caller knows that A is symmetric and safely positive definite, or
-            "hope" to flag any doubt as a fault, which saves compiling the careful path.
+        assume_definite: Check nothing, since A is symmetric and safely positive definite.
+        flag_doubt: Give a nearly singular A a fault, which saves compiling the careful path.
 
     Returns:
-        The wanted results. Unless A is trusted, also the `rank` of A, whether r is `contradictory`
-        (outside the range of A), and a `Fault`; a faulty member's results are NaN.
+        The wanted results. Unless A is assumed definite, also its `rank`, whether r is
+        `contradictory` (outside its range), and a `Fault`; a faulty member's results are NaN.
     """
     size = matrix.shape[-1]
     pivots, rest = blocks or (Indices.between(0, size), Indices.between(size, size))
@@ -64,8 +71,7 @@ def eliminate(
     residual, centre = (zeros if x is None else x for x in (residual, centre))
     rank = max(matrix.ndim - 2, residual.ndim - 1, centre.ndim - 1)
     results = _eliminate(
-        frozenset(wanted),
-        trust,
+        Request(frozenset(wanted), assume_definite, flag_doubt),
         with_batch_rank(matrix, 2, rank),
         with_batch_rank(residual, 1, rank),
         with_batch_rank(jax.lax.stop_gradient(centre), 1, rank),
@@ -77,23 +83,24 @@ def eliminate(
     }
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def is_semidefinite(matrix: Float[Array, "*batch d d"]) -> Bool[Array, "*batch"]:
+    """Return whether a symmetric matrix is, to within rounding. This needs no careful path."""
+    raised = with_slack(jax.lax.stop_gradient(matrix))
+    volume = eliminate(raised, ["log_determinant"], assume_definite=True)["log_determinant"]
+    return ~jnp.isnan(volume)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _eliminate(
-    wanted: frozenset[str], trust: Trust, matrix: Array, residual: Array, centre: Array, blocks: Any
+    request: Request, matrix: Array, residual: Array, centre: Array, blocks: Blocks
 ) -> Results:
     blocks = jax.tree.map(lambda x: with_batch_rank(x, 1, matrix.ndim - 2), blocks)
-    return _batched(wanted, trust)(matrix, residual, centre, blocks)
-
-
-@functools.cache
-def _batched(wanted: frozenset[str], trust: Trust) -> Any:
-    function = functools.partial(_eliminate_batch, wanted, trust)
-    outline, with_rule = (functools.partial(f, wanted, trust) for f in (_outline, _eliminate))
-    return Broadcasting(function, outline, with_rule)
+    batched = Broadcasting(_eliminate_batch, _outline, _eliminate, (request,))
+    return batched(matrix, residual, centre, blocks)
 
 
 def _outline(
-    wanted: frozenset[str], trust: Trust, matrix: Array, residual: Array, centre: Array, blocks: Any
+    request: Request, matrix: Array, residual: Array, centre: Array, blocks: Blocks
 ) -> Results:
     k, u = map(len, blocks)
     own = sum((x.sum(-1, matrix.dtype) for x in jax.tree.leaves(blocks)), matrix.sum((-2, -1)))
@@ -102,14 +109,13 @@ def _outline(
     cores |= {"weights": (k,), "gain": (u, k)}
     results = {
         name: with_core(every if name in PER_RESIDUAL else own, cores.get(name, (k, k)))
-        for name in wanted
+        for name in sorted(request.wanted)
     }
-    status = {"fault": own.astype(jnp.int8), "rank": own.astype(jnp.int32)}
-    return results if trust == "trust" else results | status | {"contradictory": every > 0}
+    return results if request.assume_definite else results | no_faults(own, every)
 
 
 def _eliminate_batch(
-    wanted: frozenset[str], trust: Trust, matrix: Array, residual: Array, centre: Array, blocks: Any
+    request: Request, matrix: Array, residual: Array, centre: Array, blocks: Blocks
 ) -> Results:
     """Flatten the batch: axes that the matrix lacks become right-hand sides of one factor."""
     matrix, (pivots, rest) = _share_blocks(matrix, blocks)
@@ -133,11 +139,11 @@ def _eliminate_batch(
         centre.reshape(1, 1, len(pivots)) if centre.size == len(pivots) > 0 else flatten(centre)
     )
     matrix = matrix.reshape(rows, *matrix.shape[-2:])
-    results = eliminate_rows(matrix, flatten(residual), centre, pivots, rest, wanted, trust)
+    results = eliminate_rows(request, matrix, flatten(residual), centre, (pivots, rest))
     return {name: restore(name, x) for name, x in results.items()}
 
 
-def _share_blocks(matrix: Array, blocks: tuple[Indices, Indices]) -> tuple[Array, Any]:
+def _share_blocks(matrix: Array, blocks: Blocks) -> tuple[Array, Blocks]:
     """If each member has its own coordinates, reorder its matrix so that all have the same."""
     arrays = jax.tree.leaves(blocks)
     if all(math.prod(x.shape[:-1]) == 1 for x in arrays):
@@ -150,16 +156,15 @@ def _share_blocks(matrix: Array, blocks: tuple[Indices, Indices]) -> tuple[Array
     return matrix, (Indices.between(0, count), Indices.between(count, order.shape[-1]))
 
 
-def _eliminate_jvp(
-    wanted: frozenset[str], trust: Trust, primals: Any, tangents: Any
-) -> tuple[Results, Results]:
+def _eliminate_jvp(request: Request, primals: PyTree, tangents: PyTree) -> tuple[Results, Results]:
     """Closed forms, linear in the tangents, so that reverse mode follows by transposition."""
-    d_matrix, d_residual = tangents[:2]
+    wanted, (d_matrix, d_residual) = request.wanted, tangents[:2]
     matrix_moves = not isinstance(d_matrix, SymbolicZero)
     moving = wanted if matrix_moves else wanted & PER_RESIDUAL
-    values = _eliminate(wanted.union(*(_INGREDIENTS[name] for name in moving)), trust, *primals)
+    needed = wanted.union(*(_INGREDIENTS[name] for name in moving))
+    values = _eliminate(request._replace(wanted=needed), *primals)
     results = {name: x for name, x in values.items() if name in wanted or name not in _INGREDIENTS}
-    changes = {name: zero_tangent(x) for name, x in results.items()}
+    changes: PyTree = {name: zero_tangent(x) for name, x in results.items()}
     if matrix_moves:
         for name, change in _matrix_tangents(values, d_matrix, wanted, *primals[3]).items():
             changes[name] += change
@@ -169,7 +174,7 @@ def _eliminate_jvp(
             "shift": lambda: matvec(values["gain"], d_residual),
             "weights": lambda: matvec(values["inverse"], d_residual),
         }
-        for name in wanted & rules.keys():
+        for name in sorted(wanted & rules.keys()):
             changes[name] += rules[name]()
     return results, changes
 
@@ -177,7 +182,7 @@ def _eliminate_jvp(
 _eliminate.defjvp(_eliminate_jvp, symbolic_zeros=True)
 
 
-def zero_tangent(x: Array) -> Any:
+def zero_tangent(x: Array) -> Array | np.ndarray:
     is_float = jnp.issubdtype(x.dtype, jnp.floating)
     return jnp.zeros_like(x) if is_float else np.zeros(x.shape, jax.dtypes.float0)
 
@@ -203,9 +208,8 @@ def _matrix_tangents(
         half = matmul(d_b - matmul(gain, d_a) / 2, gain.mT)
         return rest.block(d_symmetric, rest) - half - half.mT
 
-    def upper_half() -> Array:
-        whitened = einsum("...ai,...ab,...bj->...ij", inverse_root, d_a, inverse_root)
-        return (jnp.triu(whitened) + jnp.triu(whitened, 1)) / 2
+    def whitened() -> Array:
+        return upper_half(einsum("...ai,...ab,...bj->...ij", inverse_root, d_a, inverse_root))
 
     rules = {
         "log_determinant": lambda: jnp.sum(inverse * raw, (-2, -1)),
@@ -215,7 +219,7 @@ def _matrix_tangents(
         "weights": lambda: -matvec(inverse, matvec(d_a, weights)),
         "gain": lambda: matmul(d_b - matmul(gain, d_a), inverse),
         "inverse": lambda: -matmul(inverse, matmul(d_a, inverse)),
-        "root": lambda: matmul(d_a, inverse_root) - matmul(root, upper_half()),
-        "inverse_root": lambda: -matmul(inverse_root, upper_half()),
+        "root": lambda: matmul(d_a, inverse_root) - matmul(root, whitened()),
+        "inverse_root": lambda: -matmul(inverse_root, whitened()),
     }
     return {name: rules[name]() for name in sorted(wanted)}

@@ -1,7 +1,6 @@
 """A set of coordinates that is read by a slice where it can be, and by a gather otherwise."""
 
 import functools
-from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
-from jaxcond.module import Module
+from jaxcond.boundary import Module
 
 
 class Indices(Module):
@@ -30,7 +29,7 @@ class Indices(Module):
     def of(array: Int[Array, " k"]) -> "Indices":
         return Indices(array, range(array.shape[-1]))
 
-    def positions(self) -> Any:
+    def positions(self) -> Array | np.ndarray:
         if self.array is None:
             return np.arange(self.span.start, self.span.stop, dtype=np.int32)
         return self.array
@@ -45,14 +44,16 @@ class Indices(Module):
         return columns.take(self.take(matrix, -2), -1)
 
 
-def blocks_of(
-    matrix: Array, pivots: Indices, rest: Indices, axis: int, average: bool = False
-) -> list[Array]:
+Blocks = tuple[Indices, Indices]  # the coordinates to eliminate, and the rest
+
+
+def blocks_of(matrix: Array, split: Blocks, axis: int, average: bool = False) -> list[Array]:
     """Return A, B and C of [[A, Bᵀ], [B, C]], whose rows lie along `axis` and columns after it."""
 
     def block(rows: Indices, columns: Indices) -> Array:
         return columns.take(rows.take(matrix, axis), axis + 1)
 
+    pivots, rest = split
     pairs = (pivots, pivots), (rest, pivots), (rest, rest)
     if not average:
         return [block(*pair) for pair in pairs]

@@ -6,23 +6,25 @@ elementwise. Each step ends in a division, which stops XLA from recomputing it i
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from jaxcond.linalg.indices import Indices, blocks_of
-from jaxcond.linalg.rows import map_rows, one_kernel
-from jaxcond.linalg.tolerances import MAX_ASYMMETRY
+from jaxcond.linalg.factor import Factorization
+from jaxcond.linalg.indices import Blocks, blocks_of
+from jaxcond.linalg.rows import RowFunction, map_rows, one_kernel
+from jaxcond.linalg.tolerances import MAX_ASYMMETRY, negative_tolerance
 from jaxcond.linalg.tuning import chunk_rows
 
 Whitened = list[Float[Array, "vectors batch"]]  # one array for each coordinate
+Term = TypeVar("Term")
 
 
-def total(terms: Iterable[Any]) -> Any:
+def total(terms: Iterable[Term]) -> Term:
     """Sum as a chain of additions, which fuses and vectorises where a reduction would not."""
     return functools.reduce(operator.add, terms)
 
@@ -40,12 +42,13 @@ def _batch_last(array: Array) -> Array:
     return lax.collapse(array, 1).T.reshape(*array.shape[1:], len(array))
 
 
-class Lanes:
-    """The factor L of symmetric matrices, held as (row, column, batch). See `Lapack`."""
+class Lanes(Factorization[Whitened]):
+    """The factor L of symmetric matrices, held as (row, column, batch)."""
 
     axis = 0
 
-    def __init__(self, matrix: Float[Array, "k k batch"], sides: list[Array]) -> None:
+    def __init__(self, matrix: Float[Array, "k k batch"]) -> None:
+        self.variance = self.diagonal(matrix)
         self.columns: list[Array] = []  # from the diagonal down
         self.lower: dict[tuple[int, int], Array] = {}
         for j, row in enumerate(_entries(matrix)):
@@ -57,15 +60,14 @@ class Lanes:
                 pivot = lax.sub(pivot, lax.mul(entry, entry))
             self.lower[j, j] = lax.sqrt(pivot)
             self.columns.append(lax.div(column, self.lower[j, j]))
-        self.whitened = [self.whiten(side) for side in sides]
 
     @staticmethod
-    def map(function: Callable[..., Any], shared: Any, matrix: Array, residual: Array) -> Any:
-        def on_chunk(shared: Any, *arrays: Array) -> Any:
+    def map(function: RowFunction, shared: PyTree, matrix: Array, residual: Array) -> PyTree:
+        def on_chunk(shared: PyTree, *arrays: Array) -> PyTree:
             results = one_kernel(function)(shared, *map(_batch_last, arrays))
             return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), results)
 
-        def loop(shared: Any, *rows: Array) -> Any:
+        def loop(shared: PyTree, *rows: Array) -> PyTree:
             chunk = chunk_rows((matrix.size + residual.size) // len(matrix))
             return map_rows(functools.partial(on_chunk, shared), rows, chunk)
 
@@ -82,22 +84,25 @@ class Lanes:
         return functools.reduce(lax.min, _entries(values), one)
 
     @staticmethod
-    def symmetric_blocks(
-        matrix: Array, pivots: Indices, rest: Indices
-    ) -> tuple[list[Array], Array]:
+    def symmetric_blocks(matrix: Array, split: Blocks) -> tuple[list[Array], Array]:
         weight = 1 / abs(MAX_ASYMMETRY * Lanes.diagonal(matrix))
         excess = total(
             (matrix[j] - matrix[:, j]) ** 2 * _part(weight, j, j + 1) for j in range(len(matrix))
         )
         tolerable = total(_entries(excess * weight))[0] <= 1
-        return blocks_of(matrix, pivots, rest, 0, average=True), tolerable
+        return blocks_of(matrix, split, 0, average=True), tolerable
 
     @staticmethod
-    def gram(left: Whitened, right: Whitened) -> Array:
+    def looks_valid(matrix: Array) -> Array:
+        """Check pairs of coordinates. Another factorisation would cost the lanes their lead."""
+        bound = (1 + negative_tolerance(matrix.dtype)) * Lanes.diagonal(matrix)
+        excesses = (matrix[j] ** 2 - bound * _part(bound, j, j + 1) for j in range(len(matrix)))
+        return functools.reduce(lax.max, _entries(functools.reduce(lax.max, excesses)))[0] <= 0
+
+    def gram(self, left: Whitened, right: Whitened) -> Array:
         return total(a[:, None] * b[None] for a, b in zip(left, right, strict=True))
 
-    @staticmethod
-    def squared_norms(whitened: Whitened) -> Array:
+    def squared_norms(self, whitened: Whitened) -> Array:
         return total(entry * entry for entry in whitened)
 
     def _substitute(self, entries: Whitened, order: range) -> Whitened:
@@ -116,15 +121,11 @@ class Lanes:
     def finish(self, whitened: Whitened) -> Array:
         return jnp.stack(self._substitute(whitened, range(len(whitened))[::-1]), axis=1)
 
-    def _inverse_rows(self) -> Whitened:
-        return self.whiten(jnp.eye(len(self.columns), dtype=self.columns[0].dtype)[:, :, None])
+    def identity(self) -> Array:
+        return jnp.eye(len(self.columns), dtype=self.variance.dtype)[:, :, None]
 
     def inverse_root(self) -> Array:
-        return jnp.stack(self._inverse_rows(), axis=1)
-
-    def inverse(self) -> Array:
-        rows = self._inverse_rows()
-        return self.gram(rows, rows)
+        return jnp.stack(self.whiten(self.identity()), axis=1)
 
     def root(self) -> Array:
         return jnp.stack([jnp.pad(c, ((j, 0), (0, 0))) for j, c in enumerate(self.columns)], 1)

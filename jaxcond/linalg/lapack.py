@@ -2,20 +2,20 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from jaxcond.linalg.indices import Indices, blocks_of
-from jaxcond.linalg.products import diagonal, einsum, matmul, symmetrize
-from jaxcond.linalg.rows import balanced, map_rows
-from jaxcond.linalg.tolerances import MAX_ASYMMETRY, epsilon
+from jaxcond.linalg.factor import Factorization
+from jaxcond.linalg.indices import Blocks, blocks_of
+from jaxcond.linalg.products import diagonal, diagonal_matrix, einsum, matmul, symmetrize
+from jaxcond.linalg.rows import RowFunction, balanced, map_rows
+from jaxcond.linalg.tolerances import MAX_ASYMMETRY, epsilon, negative_tolerance
 from jaxcond.linalg.tuning import block_rows
 
+# From this size on, testing for exact symmetry is cheaper than averaging with the transpose.
 MIN_PROBED_SIZE = 32
 
 
@@ -32,21 +32,23 @@ def solve_lower(lower: Array, rows: Array, transpose: bool = False, invert: bool
     ).mT
 
 
-class Lapack:
-    """The factor L of symmetric matrices, held as (batch, row, column).
+def with_slack(matrix: Float[Array, "*batch d d"]) -> Array:
+    """Raise the diagonal, so that a Cholesky factor exists if only rounding stood in its way."""
+    slack = 2 * math.sqrt(matrix.shape[-1]) * negative_tolerance(matrix.dtype)
+    return matrix + diagonal_matrix(jnp.where(diagonal(matrix) > 0, slack * diagonal(matrix), 1))
 
-    `Lanes` and `Pivoted` share this interface. A right-hand side is a matrix whose rows are the
-    vectors to solve for; `whitened` holds L⁻¹ times each of the `sides` that were given.
-    """
 
-    axis = 1  # of the matrix rows; the columns follow
+class Lapack(Factorization[Array]):
+    """The factor L of symmetric matrices, held as (batch, row, column), or of a single one."""
 
-    def __init__(self, matrix: Float[Array, "batch k k"], sides: list[Array]) -> None:
+    axis = 1
+
+    def __init__(self, matrix: Float[Array, "*batch k k"], invert: bool = True) -> None:
+        self.variance, self.invert = diagonal(matrix), invert  # see `solve_lower`
         self.lower = lax.linalg.cholesky(matrix.mT, symmetrize_input=False)
-        self.whitened = [self.whiten(side) for side in sides]
 
     @staticmethod
-    def map(function: Callable[..., Any], shared: Any, matrix: Array, residual: Array) -> Any:
+    def map(function: RowFunction, shared: PyTree, matrix: Array, residual: Array) -> PyTree:
         """Call `function` on chunks in the working layout. Outside it, the batch axis is first."""
         entries = (matrix.size + residual.size) // max(1, len(matrix))
         chunk = balanced(len(matrix), block_rows(entries))
@@ -60,19 +62,17 @@ class Lapack:
         return jnp.min(values, axis=1, keepdims=True, initial=1)
 
     @staticmethod
-    def symmetric_blocks(
-        matrix: Array, pivots: Indices, rest: Indices
-    ) -> tuple[list[Array], Array]:
+    def symmetric_blocks(matrix: Array, split: Blocks) -> tuple[list[Array], Array]:
         """Return the symmetric part's blocks, and whether the total asymmetry is tolerable."""
         size, weight = matrix.shape[-1], lax.rsqrt(abs(diagonal(matrix)))
 
         def averaged() -> tuple[list[Array], Array]:
             excess = (matrix - matrix.mT) * weight[:, :, None] * weight[:, None, :]
             tolerable = jnp.sum(excess**2, (1, 2)) <= MAX_ASYMMETRY**2
-            return blocks_of(matrix, pivots, rest, 1, average=True), tolerable
+            return blocks_of(matrix, split, 1, average=True), tolerable
 
         def as_given() -> tuple[list[Array], Array]:
-            a, b, c = blocks_of(matrix, pivots, rest, 1)
+            a, b, c = blocks_of(matrix, split, 1)
             return [a, b, symmetrize(c)], jnp.ones(len(matrix), bool)
 
         if size < MIN_PROBED_SIZE:
@@ -85,39 +85,33 @@ class Lapack:
         )
 
     @staticmethod
-    def gram(left: Array, right: Array) -> Array:
-        """Return the inner products of two sets of whitened vectors."""
+    def looks_valid(matrix: Array) -> Array:
+        """Return whether each symmetric matrix is positive semidefinite, to within rounding."""
+        return ~jnp.isnan(Lapack(with_slack(matrix)).pivots().sum(-1))
+
+    def gram(self, left: Array, right: Array) -> Array:
         return matmul(left, right.mT)
 
-    @staticmethod
-    def squared_norms(whitened: Array) -> Array:
+    def squared_norms(self, whitened: Array) -> Array:
         return jnp.sum(whitened**2, -1)
 
     def whiten(self, side: Array) -> Array:
-        return solve_lower(self.lower, side)
+        return solve_lower(self.lower, side, invert=self.invert)
 
     def finish(self, whitened: Array) -> Array:
-        """Apply L⁻ᵀ, which completes a solve."""
-        return solve_lower(self.lower, whitened, transpose=True)
+        return solve_lower(self.lower, whitened, transpose=True, invert=self.invert)
+
+    def identity(self) -> Array:
+        return diagonal_matrix(jnp.ones_like(self.variance))
 
     def inverse_root(self) -> Array:
-        """Return L⁻ᵀ."""
-        identity = jnp.eye(self.lower.shape[-1], dtype=self.lower.dtype)
-        return self.whiten(jnp.broadcast_to(identity, self.lower.shape))
-
-    def inverse(self) -> Array:
-        whitened = self.inverse_root()
-        return self.gram(whitened, whitened)
+        return self.whiten(self.identity())
 
     def root(self) -> Array:
         return self.lower
 
     def pivots(self) -> Array:
-        """Return the diagonal of L."""
         return diagonal(self.lower)
-
-    def log_determinant(self) -> Array:
-        return 2 * jnp.sum(jnp.log(self.pivots()), -1)
 
 
 def substitute(lower: Float[Array, "*#batch k k"], vector: Float[Array, "*#batch k"]) -> Array:

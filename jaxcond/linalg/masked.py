@@ -2,22 +2,20 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxcond.branching import largest
-from jaxcond.errors import poison
-from jaxcond.linalg.batching import Broadcasting, with_batch_rank, with_core
+from jaxcond.branching import largest, nan_where
+from jaxcond.linalg.batching import Broadcasting, as_rows, with_batch_rank, with_core
 from jaxcond.linalg.elimination import eliminate, zero_tangent
-from jaxcond.linalg.factoring import Results, Trust
-from jaxcond.linalg.indices import Indices
+from jaxcond.linalg.factoring import Request, Results, no_faults
+from jaxcond.linalg.indices import Blocks, Indices
 from jaxcond.linalg.products import diagonal, matvec, pad_with_identity, symmetrize
-from jaxcond.linalg.rows import balanced, map_rows, scan_rows
+from jaxcond.linalg.rows import RowFunction, balanced, map_rows, scan_rows
 from jaxcond.linalg.subsets import Tables, by_subsets, inverts_safely
 from jaxcond.linalg.tuning import block_rows
 from jaxcond.linalg.validity import Fault
@@ -33,7 +31,7 @@ def eliminate_masked(
     mask: Bool[Array, "*#batch d"],
     values: Float[Array, "*#batch d"],
     centre: Float[Array, "*#batch d"],
-    trust: Trust = "check",
+    flag_doubt: bool = False,
 ) -> Results:
     """Eliminate the coordinates in `mask`, for the residual `values - centre`.
 
@@ -43,100 +41,92 @@ def eliminate_masked(
     """
     rank = max(matrix.ndim - 2, mask.ndim - 1, values.ndim - 1, centre.ndim - 1)
     rows = [with_batch_rank(x, 1, rank) for x in (mask, values, centre)]
-    return _batched(frozenset(wanted), trust)(with_batch_rank(matrix, 2, rank), *rows)
+    request = Request(frozenset(wanted), flag_doubt=flag_doubt)
+    return _batched(request, with_batch_rank(matrix, 2, rank), *rows)
 
 
 def masked_schur(matrix: Float[Array, "*#batch d d"], mask: Bool[Array, "*#batch d"]) -> Results:
     """Return the `schur` complement of the coordinates in `mask`, with zeros in their place."""
-    size = matrix.shape[-1]
-    matrix, rows, columns = jnp.broadcast_arrays(matrix, mask[..., :, None], mask[..., None, :])
-    mask = rows[..., 0]
-    joint = jnp.block(
-        [
-            [pad_with_identity(matrix, mask), jnp.where(rows & ~columns, matrix, 0)],
-            [jnp.where(~rows & columns, matrix, 0), pad_with_identity(matrix, ~mask)],
-        ]
-    )
-    blocks = Indices.between(0, size), Indices.between(size, 2 * size)
+    joint, blocks = side_by_side(matrix, mask, ~mask, pad_with_identity(matrix, ~mask))
     results = eliminate(joint, ["schur"], blocks=blocks)
-    return results | {"schur": results["schur"] * (~rows & ~columns).astype(matrix.dtype)}
+    gaps = jnp.broadcast_to(~mask[..., :, None] & ~mask[..., None, :], results["schur"].shape)
+    return results | {"schur": results["schur"] * gaps.astype(matrix.dtype)}
 
 
-@functools.cache
-def _batched(wanted: frozenset[str], trust: Trust = "check") -> Broadcasting:
-    return Broadcasting(
-        functools.partial(_eliminate_batch, wanted, trust, map_rows, map_rows),
-        functools.partial(_outline, wanted),
-        _density if wanted == DENSITY else functools.partial(_differentiable, wanted),
-    )
+def side_by_side(matrix: Array, mask: Array, rest: Array, corner: Array) -> tuple[Array, Blocks]:
+    """Return [[A, Bᵀ], [B, corner]] and its blocks, for A in `mask` and the rows of B in `rest`.
+
+    Every block is padded to the size of the matrix, so all masks share one shape.
+    """
+    size, inside = matrix.shape[-1], rest[..., :, None] & mask[..., None, :]
+    cross, mirrored = jnp.where(inside, matrix, 0), jnp.where(inside.mT, matrix, 0)
+    joint = jnp.block([[pad_with_identity(matrix, mask), mirrored], [cross, corner]])
+    return joint, (Indices.between(0, size), Indices.between(size, 2 * size))
 
 
-def _differentiable(wanted: frozenset[str], *arrays: Array) -> Results:
-    stored = functools.partial(scan_rows, recompute=False)
-    return _eliminate_batch(wanted, "check", stored, scan_rows, *arrays)
+def _batched(request: Request, *arrays: Array) -> Results:
+    rule = _density if request.wanted == DENSITY else _differentiable
+    return Broadcasting(_eliminate_batch, _outline, rule, (request,))(*arrays)
 
 
-@jax.custom_jvp
-def _density(*arrays: Array) -> Results:
-    return _batched(DENSITY)(*arrays)
+def _differentiable(request: Request, *arrays: Array) -> Results:
+    return _eliminate_batch(Request(request.wanted), *arrays, differentiable=True)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _density(request: Request, *arrays: Array) -> Results:
+    return _batched(Request(DENSITY), *arrays)
 
 
 @_density.defjvp
-def _density_jvp(primals: Any, tangents: Any) -> tuple[Results, Results]:
+def _density_jvp(request: Request, primals: PyTree, tangents: PyTree) -> tuple[Results, Results]:
     """The quadratic form's derivative is a closed form, which spares a loop over the rows."""
     (matrix, *rows), (d_matrix, _, d_values, d_centre) = primals, tangents
-    results = _batched(DENSITY | {"weights"})(*primals)
+    results = _batched(Request(DENSITY | {"weights"}), *primals)
     weights, d_residual = results.pop("weights"), _residual(rows[0], d_values, d_centre)
-    changes = {name: zero_tangent(x) for name, x in results.items()}
+    changes: PyTree = {name: zero_tangent(x) for name, x in results.items()}
     changes["quadratic"] = jnp.sum(
         weights * (2 * d_residual - matvec(symmetrize(d_matrix), weights)), -1
     )
-    changes["log_determinant"] += jax.jvp(
-        lambda matrix: _differentiable(DENSITY - {"quadratic"}, matrix, *rows)["log_determinant"],
-        (matrix,),
-        (d_matrix,),
-    )[1]
+    determinant = functools.partial(_differentiable, Request(DENSITY - {"quadratic"}))
+    _, slopes = jax.jvp(lambda matrix: determinant(matrix, *rows), (matrix,), (d_matrix,))
+    changes["log_determinant"] += slopes["log_determinant"]
     return results, changes
 
 
-def _outline(wanted: frozenset[str], matrix: Array, *rows: Array) -> Results:
+def _outline(request: Request, matrix: Array, *rows: Array) -> Results:
     every = sum((x.sum(-1, matrix.dtype) for x in rows), matrix.sum((-2, -1)))
-    vectors = wanted & {"completed", "variance", "weights"}
-    results = {name: with_core(every, matrix.shape[-1:] * (name in vectors)) for name in wanted}
-    status = {"fault": every.astype(jnp.int8), "rank": every.astype(jnp.int32)}
-    return results | status | {"contradictory": every > 0}
+    cores = {name: () if name in DENSITY else matrix.shape[-1:] for name in sorted(request.wanted)}
+    return {name: with_core(every, core) for name, core in cores.items()} | no_faults(every, every)
 
 
 def _eliminate_batch(
-    wanted: frozenset[str],
-    trust: Trust,
-    block_loop: Callable[..., Any],
-    chunk_loop: Callable[..., Any],
-    matrix: Array,
-    *rows: Array,
+    request: Request, matrix: Array, *rows: Array, differentiable: bool = False
 ) -> Results:
+    wanted, _, flag_doubt = request
+    chunk_loop: RowFunction = scan_rows if differentiable else map_rows
+    block_loop = functools.partial(scan_rows, recompute=False) if differentiable else map_rows
     size = matrix.shape[-1]
     batch = jnp.broadcast_shapes(matrix.shape[:-2], *(x.shape[:-1] for x in rows))
     count = math.prod(batch)
 
-    def flatten(x: Array, core: tuple[int, ...] = (size,)) -> Array:
-        if x.size == math.prod(core) and count:
-            return x.reshape(1, *core)
-        return jnp.broadcast_to(x, batch + core).reshape(count, *core)
+    def flatten(x: Array) -> Array:
+        own = x.shape[: len(batch)]
+        return as_rows(x, own if math.prod(own) == 1 and count else batch)
 
-    rows, matrix = tuple(map(flatten, rows)), flatten(matrix, (size, size))
+    rows, matrix = tuple(map(flatten, rows)), flatten(matrix)
     shared = len(matrix) == 1
     use_subsets = shared and count > 1 and size > 2 and count * size**2 >= MIN_SUBSET_ENTRIES
     # The whole matrix is checked, since the gaps are filled from the entries outside the mask.
     whole = eliminate(
-        matrix, ["log_determinant", "inverse_root"] if use_subsets else [], trust=trust
+        matrix, ["log_determinant", "inverse_root"] if use_subsets else [], flag_doubt=flag_doubt
     )
 
     def padded() -> Results:
         chunk = block_rows(size * size, at_least=16)
         if shared:
-            return chunk_loop(functools.partial(_padded, wanted, trust, matrix), rows, chunk)
-        return chunk_loop(functools.partial(_padded, wanted, trust), (matrix, *rows), chunk)
+            return chunk_loop(functools.partial(_padded, request, matrix), rows, chunk)
+        return chunk_loop(functools.partial(_padded, request), (matrix, *rows), chunk)
 
     if use_subsets:
         tables = Tables(
@@ -151,7 +141,7 @@ def _eliminate_batch(
             on_block = functools.partial(_by_subsets, wanted, chunk_loop, tables)
             return block_loop(on_block, rows, balanced(count, block_rows(size, 512)))
 
-        if trust == "hope":
+        if flag_doubt:
             results = subsets()
             whole["fault"] = jnp.where(safe, whole["fault"], jnp.int8(Fault.DOUBTFUL))
         else:
@@ -159,8 +149,8 @@ def _eliminate_batch(
     else:
         results = padded()
     results["fault"] = jnp.maximum(results["fault"], whole["fault"])
-    for name in wanted:
-        results[name] = poison(results[name], whole["fault"] > 0, results[name].ndim - 1)
+    for name in sorted(wanted):
+        results[name] = nan_where(whole["fault"] > 0, results[name], results[name].ndim - 1)
     return {name: x.reshape(batch + x.shape[1:]) for name, x in results.items()}
 
 
@@ -169,15 +159,14 @@ def _residual(mask: Array, values: Array, centre: Array) -> Array:
     return jnp.where(mask, values, centre) - centre
 
 
-def _padded(
-    wanted: frozenset[str], trust: Trust, matrix: Array, mask: Array, values: Array, centre: Array
-) -> Results:
+def _padded(request: Request, matrix: Array, *rows: Array) -> Results:
     """Factor each row's own matrix, with the identity in place of the gaps."""
-    mask, values, centre = jnp.broadcast_arrays(mask, values, centre, matrix[..., 0])[:3]
+    wanted, _, flag_doubt = request
+    mask, values, centre, _ = jnp.broadcast_arrays(*rows, matrix[..., 0])
     needed = wanted - {"completed", "variance"} | ({"weights"} if "completed" in wanted else set())
     residual = _residual(mask, values, centre)
     results = eliminate(
-        pad_with_identity(matrix, mask), needed, residual, centre=centre, trust=trust
+        pad_with_identity(matrix, mask), needed, residual, centre=centre, flag_doubt=flag_doubt
     )
     results["rank"] -= jnp.sum(~mask, -1, dtype=jnp.int32)
     if "completed" in wanted:
@@ -188,15 +177,11 @@ def _padded(
     return results
 
 
-def _by_subsets(wanted: frozenset[str], loop: Any, tables: Tables, *rows: Array) -> Results:
+def _by_subsets(wanted: frozenset[str], loop: RowFunction, tables: Tables, *rows: Array) -> Results:
     mask, values, centre = jnp.broadcast_arrays(*rows)
     needed = frozenset("shift" if name == "completed" else name for name in wanted)
     results = by_subsets(needed, loop, tables, mask, _residual(mask, values, centre))
     if "completed" in wanted:
         results["completed"] = jnp.where(mask, values, centre + results.pop("shift"))
     rank = jnp.sum(mask, -1, dtype=jnp.int32)
-    return results | {
-        "rank": rank,
-        "fault": jnp.zeros_like(rank, jnp.int8),
-        "contradictory": rank < 0,
-    }
+    return results | no_faults(rank, rank)

@@ -6,9 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxcond.linalg.elimination import eliminate
-from jaxcond.linalg.indices import Indices
-from jaxcond.linalg.masked import DENSITY
-from jaxcond.linalg.products import gram_of, matmul, matvec, pad_with_identity
+from jaxcond.linalg.masked import DENSITY, side_by_side
+from jaxcond.linalg.products import gram_of, matmul, matvec
 from jaxcond.linalg.rows import scan_rows, sum_rows
 from jaxcond.linalg.subsets import Tables, by_subsets
 from jaxcond.linalg.tuning import block_rows, tuning
@@ -45,7 +44,7 @@ def masked_sums(
 
 
 def _by_subsets(matrix: Array, mask: Array, residual: Array) -> MaskedSums:
-    whole = eliminate(matrix, ["log_determinant", "inverse_root"], trust="trust")
+    whole = eliminate(matrix, ["log_determinant", "inverse_root"], assume_definite=True)
     tables = Tables(matrix, whole["inverse_root"], whole["log_determinant"])
     results = by_subsets(DENSITY | {"weights", "inverse_sum"}, scan_rows, tables, mask, residual)
     excess = gram_of(results["weights"]) - results["inverse_sum"]
@@ -59,9 +58,10 @@ def _by_subsets(matrix: Array, mask: Array, residual: Array) -> MaskedSums:
 
 def _padded(matrix: Array, mask: Array, residual: Array) -> MaskedSums:
     """No inverse is formed, so this keeps the smallest eigenvalues of a nearly singular matrix."""
-    size, cross = len(matrix), jnp.where(mask[:, None, :], matrix[None], 0)
-    joint = jnp.block([[pad_with_identity(matrix, mask), cross.mT], [cross, jnp.zeros_like(cross)]])
-    blocks = Indices.between(0, size), Indices.between(size, 2 * size)
-    results = eliminate(joint, DENSITY | {"shift", "schur"}, residual, blocks=blocks, trust="trust")
+    zeros = jnp.zeros((len(mask), *matrix.shape), matrix.dtype)
+    joint, blocks = side_by_side(matrix, mask, jnp.ones_like(mask), zeros)
+    results = eliminate(
+        joint, DENSITY | {"shift", "schur"}, residual, blocks=blocks, assume_definite=True
+    )
     sums = (results[name].sum(0) for name in MaskedSums._fields[:3])
     return MaskedSums._make([*sums, gram_of(results["shift"]) + results["schur"].sum(0)])

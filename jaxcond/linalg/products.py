@@ -56,6 +56,11 @@ def diagonal_matrix(entries: Float[Array, "*batch n"]) -> Float[Array, "*batch n
     return jnp.where(jnp.eye(entries.shape[-1], dtype=bool), entries[..., None], 0)
 
 
+def upper_half(symmetric: Float[Array, "*batch n n"]) -> Array:
+    """Return the upper triangle U for which U + Uᵀ is the matrix."""
+    return (jnp.triu(symmetric) + jnp.triu(symmetric, 1)) / 2
+
+
 def pad_with_identity(matrix: Array, keep: Array) -> Array:
     """Replace the rows and columns outside the mask `keep` by those of the identity."""
     identity = jnp.eye(matrix.shape[-1], dtype=matrix.dtype)

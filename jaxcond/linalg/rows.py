@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,16 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, PyTree
 
 from jaxcond.branching import select_members
 from jaxcond.linalg.sharding import map_shards
 from jaxcond.linalg.tuning import tuning
 
-
-def row_count(rows: Any) -> int:
-    """Return the length of the leading axis. Leaves of length one are shared by every row."""
-    return jnp.broadcast_shapes(*(leaf.shape[:1] for leaf in jax.tree.leaves(rows)))[0]
+RowFunction = Callable[..., PyTree]  # takes pytrees whose leaves hold the rows of one chunk
 
 
 def balanced(count: int, limit: int) -> int:
@@ -28,63 +24,18 @@ def balanced(count: int, limit: int) -> int:
     return max(1, math.ceil(count / max(1, math.ceil(count / limit))))
 
 
-def map_rows(function: Callable[..., Any], rows: tuple[Any, ...], chunk: int) -> Any:
-    """Apply `function` to chunks of rows, without copying the input.
+def _row_count(rows: PyTree) -> int:
+    """Return the length of the leading axis. Leaves of length one are shared by every row."""
+    return jnp.broadcast_shapes(*(leaf.shape[:1] for leaf in jax.tree.leaves(rows)))[0]
 
-    The last chunk overlaps its neighbour. Use `scan_rows` for a loop that is differentiated.
+
+def _loop(step: RowFunction, state: PyTree, rows: PyTree, chunk: int, padded: bool) -> PyTree:
+    """Scan `step(state, first row, chunk of rows)`, which returns a new state and an output.
+
+    Chunks are read in place, and the last overlaps its neighbour. Reverse mode would then make a
+    pass over all the rows for each chunk, so it needs a `padded` copy, which repeats the last row.
     """
-    count = row_count(rows)
-    if count <= chunk:
-        return function(*rows)
-    function = jax.jit(function)  # traced once, for its shapes and for the loop
-
-    def step(index: Array, results: Any) -> Any:
-        start = jnp.minimum(index * chunk, count - chunk)
-        return _write(results, function(*_read(rows, start, chunk)), start)
-
-    shapes = jax.eval_shape(lambda: function(*_read(rows, 0, chunk)))
-    empty = jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), shapes)
-    return lax.fori_loop(0, -(-count // chunk), step, empty)
-
-
-def scan_rows(
-    function: Callable[..., Any], rows: tuple[Any, ...], chunk: int, recompute: bool = True
-) -> Any:
-    """Apply `function` to chunks of rows, differentiably.
-
-    With `recompute`, reverse mode stores no intermediate value beyond the current chunk.
-    """
-    count = row_count(rows)
-    if count <= chunk:
-        return function(*rows)
-    body = jax.checkpoint(function, prevent_cse=False) if recompute else function
-    results = lax.map(lambda part: body(*part), in_chunks(rows, chunk))
-    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:count], results)
-
-
-def sum_rows(function: Callable[..., Any], rows: tuple[Any, ...], chunk: int) -> Any:
-    """Add up `function(real, *chunk)` over the chunks, where `real` is false for padding.
-
-    Reverse mode stores no intermediate value beyond the current chunk.
-    """
-    count = row_count(rows)
-    if count <= chunk:
-        return function(jnp.ones(count, bool), *rows)
-    chunks = -(-count // chunk)
-    real = (jnp.arange(chunks * chunk) < count).reshape(chunks, chunk)
-    parts = (real, *in_chunks(rows, chunk))
-    body = jax.checkpoint(function, prevent_cse=False)
-    shapes = jax.eval_shape(body, *jax.tree.map(lambda x: x[0], parts))
-
-    def step(total: Any, part: Any) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, total, body(*part)), None
-
-    return lax.scan(step, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), parts)[0]
-
-
-def in_chunks(rows: Any, chunk: int) -> Any:
-    """Reshape every leaf to (chunks, chunk, ...), repeating the last row to fill the last chunk."""
-    count = row_count(rows)
+    count = _row_count(rows)
     chunks = -(-count // chunk)
 
     def fold(leaf: Array) -> Array:
@@ -92,35 +43,83 @@ def in_chunks(rows: Any, chunk: int) -> Any:
         padding = [(0, chunks * chunk - count)] + [(0, 0)] * (leaf.ndim - 1)
         return jnp.pad(leaf, padding, "edge").reshape(chunks, chunk, *leaf.shape[1:])
 
-    return jax.tree.map(fold, rows)
+    def advance(carry: tuple[Array, PyTree], part: PyTree) -> PyTree:
+        start = carry[0] if padded else jnp.minimum(carry[0], count - chunk)
+        state, output = step(carry[1], start, part if padded else _read(rows, start, chunk))
+        return (start + chunk, state), output
+
+    parts = jax.tree.map(fold, rows) if padded else None
+    (_, state), outputs = lax.scan(advance, (jnp.int32(0), state), parts, length=chunks)
+    return state, outputs
+
+
+def map_rows(function: RowFunction, rows: tuple[PyTree, ...], chunk: int) -> PyTree:
+    """Apply `function` to chunks of rows without copying them. `scan_rows` is for derivatives."""
+    count = _row_count(rows)
+    if count <= chunk:
+        return function(*rows)
+    function = jax.jit(function)  # traced once, for its shapes and for the loop
+
+    def step(results: PyTree, start: Array, part: PyTree) -> PyTree:
+        return _write(results, function(*part), start), None
+
+    shapes = jax.eval_shape(lambda: function(*_read(rows, 0, chunk)))
+    empty = jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), shapes)
+    return _loop(step, empty, rows, chunk, padded=False)[0]
+
+
+def scan_rows(
+    function: RowFunction, rows: tuple[PyTree, ...], chunk: int, recompute: bool = True
+) -> PyTree:
+    """Apply `function` to chunks of rows. With `recompute`, reverse mode stores one at a time."""
+    count = _row_count(rows)
+    if count <= chunk:
+        return function(*rows)
+    body = jax.checkpoint(function, prevent_cse=False) if recompute else function
+    _, results = _loop(lambda _, start, part: (None, body(*part)), None, rows, chunk, padded=True)
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:count], results)
+
+
+def sum_rows(function: RowFunction, rows: tuple[PyTree, ...], chunk: int) -> PyTree:
+    """Add up `function(real, *chunk)` over the chunks, where `real` is false for padding.
+
+    Reverse mode stores no intermediate value beyond the current chunk.
+    """
+    count = _row_count(rows)
+    if count <= chunk:
+        return function(jnp.ones(count, bool), *rows)
+    body, numbers = jax.checkpoint(function, prevent_cse=False), jnp.arange(chunk, dtype=jnp.int32)
+
+    def step(total: PyTree, start: Array, part: PyTree) -> PyTree:
+        return jax.tree.map(jnp.add, total, body(start + numbers < count, *part)), None
+
+    shapes = jax.eval_shape(lambda: body(numbers < count, *_read(rows, 0, chunk)))
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+    return _loop(step, zeros, rows, chunk, padded=True)[0]
 
 
 def redo_rows(
-    function: Callable[..., Any],
-    rows: tuple[Any, ...],
-    results: Any,
-    redo: Bool[Array, " rows"],
-    chunk: int,
-) -> Any:
+    function: RowFunction, rows: PyTree, results: PyTree, redo: Bool[Array, " rows"], chunk: int
+) -> PyTree:
     """Overwrite the flagged rows of `results` in place. With no flag set, this costs nothing."""
-    count = len(redo)
-    chunk = min(chunk, count)
+    chunk = min(chunk, len(redo))
 
-    def step(index: Array, results: Any) -> Any:
-        start = jnp.minimum(index * chunk, count - chunk)
-        flags, old = _read((redo, results), start, chunk)
+    def step(results: PyTree, start: Array, flags: Array) -> PyTree:
+        old = _read(results, start, chunk)
 
-        def recompute() -> Any:
+        def recompute() -> PyTree:
             return select_members(flags, function(*_read(rows, start, chunk)), old)
 
-        return _write(results, lax.cond(flags.any(), recompute, lambda: old), start)
+        return _write(results, lax.cond(flags.any(), recompute, lambda: old), start), None
 
-    if count == 0:
-        return results
-    return lax.fori_loop(0, jnp.where(redo.any(), -(-count // chunk), 0), step, results)
+    def redone(_: Array, results: PyTree) -> PyTree:
+        return _loop(step, results, redo, chunk, padded=False)[0]
+
+    # A loop that runs once or never leaves the results where they are, and a branch may copy them.
+    return lax.fori_loop(0, redo.any().astype(jnp.int32), redone, results) if chunk else results
 
 
-def chunked_under_vmap(function: Callable[..., Any], chunk: int) -> Callable[..., Any]:
+def chunked_under_vmap(function: RowFunction, chunk: int) -> RowFunction:
     """Make `jax.vmap` take `chunk` members at a time.
 
     A `while_loop` then runs as long as the slowest member of its chunk, not of the whole batch.
@@ -128,8 +127,8 @@ def chunked_under_vmap(function: Callable[..., Any], chunk: int) -> Callable[...
     wrapped = custom_vmap(function)
 
     @wrapped.def_vmap
-    def rule(size: int, batched: Any, *args: Any) -> Any:
-        def on_shard(shared: Any, rows: Any) -> Any:
+    def rule(size: int, batched: PyTree, *args: PyTree) -> PyTree:
+        def on_shard(shared: PyTree, rows: PyTree) -> PyTree:
             member = jax.vmap(lambda *row: function(*eqx.combine(row, shared)))
             return map_rows(member, rows, chunk)
 
@@ -140,7 +139,7 @@ def chunked_under_vmap(function: Callable[..., Any], chunk: int) -> Callable[...
     return wrapped
 
 
-def one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+def one_kernel(function: RowFunction) -> RowFunction:
     """Hint that `function`, which holds elementwise work and loops only, is one CPU kernel.
 
     Its small steps then cost no dispatch, and XLA fuses nothing across its boundary: a
@@ -155,7 +154,7 @@ def one_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: jax.tree.map(hint, jax.jit(function)(*lax.optimization_barrier(args)))
 
 
-def _read(rows: Any, start: Array | int, chunk: int) -> Any:
+def _read(rows: PyTree, start: Array | int, chunk: int) -> PyTree:
     def read(leaf: Array) -> Array:
         if len(leaf) == 1:
             return jnp.broadcast_to(leaf, (chunk, *leaf.shape[1:]))
@@ -164,7 +163,7 @@ def _read(rows: Any, start: Array | int, chunk: int) -> Any:
     return jax.tree.map(read, rows)
 
 
-def _write(results: Any, part: Any, start: Array) -> Any:
+def _write(results: PyTree, part: PyTree, start: Array) -> PyTree:
     def write(whole: Array, piece: Array) -> Array:
         return lax.dynamic_update_slice_in_dim(whole, piece, start, 0, allow_negative_indices=False)
 

@@ -2,34 +2,36 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AxisType, PartitionSpec
-from jaxtyping import Array, Int
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+from jaxtyping import Array, Int, PyTree
 
 
 class Shards(NamedTuple):
     """The mesh axes that rows are spread over. With no axes, there is a single shard."""
 
-    mesh: Any = None
+    mesh: AbstractMesh = AbstractMesh((), ())
     axes: tuple[str, ...] = ()
 
     @property
     def devices(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
-    def run(self, function: Callable[..., Any], args: Any, inputs: Any, outputs: Any) -> Any:
+    def run(
+        self, function: Callable[..., PyTree], args: PyTree, inputs: PyTree, outputs: PyTree
+    ) -> PyTree:
         """Call `function` on each shard. `inputs` and `outputs` flag the pytrees of rows."""
         if not self.axes:
             return function(*args)
 
-        def specs(flags: Any) -> Any:
+        def specs(flags: PyTree) -> PyTree:
             return jax.tree.map(lambda flag: PartitionSpec(*[self.axes] * flag), flags)
 
-        def place(flag: bool, tree: Any) -> Any:
+        def place(flag: bool, tree: PyTree) -> PyTree:
             return jax.reshard(tree, jax.NamedSharding(self.mesh, specs(flag)))
 
         if self.mesh.explicit_axes:
@@ -42,7 +44,7 @@ class Shards(NamedTuple):
             check_vma=False,
         )(*args)
 
-    def fetch(self, table: Any, indices: Int[Array, "*shape"]) -> tuple[Any, Array]:
+    def fetch(self, table: PyTree, indices: Int[Array, "*shape"]) -> tuple[PyTree, Array]:
         """Inside `run`, return the rows of a sharded table that `indices` name, and their places.
 
         The shards pass round a ring, so no device ever holds more than one besides its own.
@@ -52,7 +54,7 @@ class Shards(NamedTuple):
         size, flat = len(jax.tree.leaves(table)[0]), indices.ravel()
         ring = [(source, (source + 1) % self.devices) for source in range(self.devices)]
 
-        def step(state: Any, turn: Array) -> tuple[Any, None]:
+        def step(state: PyTree, turn: Array) -> tuple[PyTree, None]:
             visitor, found = state
             here = flat // size == (lax.axis_index(self.axes) - turn) % self.devices
             found = jax.tree.map(
@@ -65,7 +67,7 @@ class Shards(NamedTuple):
         return found, jnp.arange(flat.size, dtype=flat.dtype).reshape(indices.shape)
 
 
-def find_shards(rows: Any) -> Shards:
+def find_shards(rows: PyTree) -> Shards:
     """Return how the leading axis of these arrays is spread, by their types or the active mesh."""
     types = [jax.typeof(leaf) for leaf in jax.tree.leaves(rows) if jnp.ndim(leaf)]
     meshes = [jax.sharding.get_abstract_mesh(), *(each.sharding.mesh for each in types)]
@@ -82,28 +84,28 @@ def find_shards(rows: Any) -> Shards:
 
 
 def on_shards(
-    function: Callable[..., Any], outline: Callable[..., Any], leaves: Sequence[Array]
-) -> Any:
+    function: Callable[..., PyTree], outline: Callable[..., PyTree], leaves: Sequence[Array]
+) -> PyTree:
     """Call a function of arrays whose leading axis holds rows, or has length one if shared."""
     shards = find_shards(leaves)
 
-    def has_rows(arrays: Any) -> Any:
+    def has_rows(arrays: PyTree) -> PyTree:
         return jax.tree.map(lambda x: x.shape[:1] not in ((), (1,)), arrays)
 
     outputs = has_rows(jax.eval_shape(outline, *leaves)) if shards.axes else None
     return shards.run(function, tuple(leaves), has_rows(tuple(leaves)), outputs)
 
 
-def map_shards(function: Callable[..., Any], shared: Any, rows: Any) -> Any:
+def map_shards(function: Callable[..., PyTree], shared: PyTree, rows: PyTree) -> PyTree:
     """Return `function(shared, rows)`, whose results have a row for each of `rows`."""
     return find_shards(rows).run(function, (shared, rows), (False, True), True)
 
 
-def sum_shards(function: Callable[..., Any], shared: Any, rows: Any) -> Any:
+def sum_shards(function: Callable[..., PyTree], shared: PyTree, rows: PyTree) -> PyTree:
     """Return `function(shards, shared, rows)`, whose results are sums over the rows."""
     shards = find_shards(rows)
 
-    def summed(*args: Any) -> Any:
+    def summed(*args: PyTree) -> PyTree:
         results = function(shards, *args)
         return lax.psum(results, shards.axes) if shards.axes else results
 

@@ -4,19 +4,24 @@ Those are the matrix's block in the row's mask, and its inverse's block outside 
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcond.branching import largest
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.factoring import Results
 from jaxcond.linalg.products import diagonal, gram_of, matmul, pad_with_identity
+from jaxcond.linalg.rows import RowFunction
 from jaxcond.linalg.tolerances import epsilon
 from jaxcond.linalg.tuning import tuning
+
+# The fraction of the dtype's digits that the inverse may cost before every row is factored whole.
+MAX_DIGITS_LOST = 0.35
 
 
 class Tables(NamedTuple):
@@ -27,14 +32,16 @@ class Tables(NamedTuple):
     log_determinant: Float[Array, ""]
 
 
-def inverts_safely(variance: Any, precision: Any, dtype: Any) -> Any:
+def inverts_safely(
+    variance: Array | np.ndarray, precision: Array | np.ndarray, dtype: DTypeLike
+) -> Array | np.bool_:
     """Going through the inverse loses the product of the diagonals, even if a block is benign."""
-    return (variance * precision < epsilon(dtype) ** -0.35).all()
+    return (variance * precision < epsilon(dtype) ** -MAX_DIGITS_LOST).all()
 
 
 def by_subsets(
     wanted: frozenset[str],
-    loop: Callable[..., Any],
+    loop: RowFunction,
     tables: Tables,
     mask: Bool[Array, "rows d"],
     residual: Float[Array, "rows d"],
@@ -81,12 +88,12 @@ def by_subsets(
         ),
         "inverse_sum": inverse_sum,
     }
-    return {name: formulas[name]() for name in wanted}
+    return {name: formulas[name]() for name in sorted(wanted)}
 
 
 def _solve_sorted(
     wanted: frozenset[str],
-    loop: Callable[..., Any],
+    loop: RowFunction,
     tables: Float[Array, "2 d d"],
     table: Int[Array, " rows"],
     member: Bool[Array, "rows d"],
@@ -143,7 +150,9 @@ def _solve(
         "variance": "inverse_root",
         "inverse_sum": "inverse",
     }
-    results = eliminate(block, {needs.get(name, "weights") for name in wanted}, rhs, trust="trust")
+    results = eliminate(
+        block, {needs.get(name, "weights") for name in wanted}, rhs, assume_definite=True
+    )
     if "weights" in results:
         slot = jnp.maximum(running - 1, 0)
         results["weights"] = jnp.take_along_axis(results["weights"], slot, 1, mode="clip")

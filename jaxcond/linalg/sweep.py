@@ -5,7 +5,7 @@ its way. Every step has the same shapes, so the loop compiles once for any size.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,14 +13,19 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxcond.branching import largest
-from jaxcond.linalg.lapack import solve_lower
-from jaxcond.linalg.products import diagonal, matmul
+from jaxcond.linalg.lapack import Lapack
+from jaxcond.linalg.products import diagonal, matmul, symmetrize
 from jaxcond.linalg.tolerances import epsilon
 from jaxcond.linalg.tuning import tuning
 
 # LAPACK calls this small start no threads, which would go on spinning beside XLA's own.
 MAX_INNER_BLOCK = 31
 ALIGNMENT = 16
+# Tiles reach their full height at this many rows, and shrink by this power of the size below it.
+FULL_HEIGHT_SIZE, HEIGHT_POWER = 2500, 0.7
+# A product with L⁻¹ loses about as many digits as the least pivot's share has. Blocks that would
+# lose more than this fraction of the dtype's digits pay two more products to refine it.
+MAX_DIGITS_LOST = 0.3
 
 
 class Swept(NamedTuple):
@@ -36,7 +41,8 @@ def tiling(size: int) -> tuple[int, int]:
     """Return the number of blocks and their height, which together cover `size` rows."""
     # Tall tiles multiply faster, and short ones waste less on the diagonal.
     tallest = tuning().tile_size
-    least = max(1, round(size / np.clip(tallest * (size / 2500) ** 0.7, tallest // 4, tallest)))
+    height = np.clip(tallest * (size / FULL_HEIGHT_SIZE) ** HEIGHT_POWER, tallest // 4, tallest)
+    least = max(1, round(size / height))
     unit = ALIGNMENT if least > 1 else -(-size // MAX_INNER_BLOCK)
     options = [(n, -(-size // (n * unit)) * unit) for n in range(least, least * 3 // 2 + 1)]
     return min(options, key=lambda option: math.prod(option) ** 3 * (1 + ALIGNMENT / option[1]))
@@ -87,11 +93,11 @@ def _at(array: Array, index: Array) -> Array:
     return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
 
 
-def _whiten(block: Array, sides: tuple[Array, ...]) -> tuple[Array, Any]:
+def _whiten(block: Array, sides: tuple[Array, ...]) -> tuple[Array, list[Array]]:
     """Return the diagonal of the block's factor L, and L⁻¹ times the rows of each side."""
     if not tuning().loops_are_cheap:
-        lower = lax.linalg.cholesky(block)
-        return diagonal(lower), [solve_lower(lower, side, invert=False) for side in sides]
+        factor = Lapack(symmetrize(block), invert=False)
+        return factor.pivots(), [factor.whiten(side) for side in sides]
     lower, inverse = _root_and_inverse(block)
     solved = [matmul(side, inverse.T) for side in sides]
 
@@ -102,7 +108,7 @@ def _whiten(block: Array, sides: tuple[Array, ...]) -> tuple[Array, Any]:
     # A product with the inverse is less accurate than substitution by L's condition number.
     # A step of refinement makes that up, and starts none of LAPACK's threads.
     pivots = diagonal(lower)
-    rough = ~jnp.all(pivots**2 > epsilon(block.dtype) ** 0.3 * diagonal(block))
+    rough = ~jnp.all(pivots**2 > epsilon(block.dtype) ** MAX_DIGITS_LOST * diagonal(block))
     return pivots, lax.cond(largest(rough), refined, lambda: solved)
 
 
@@ -113,8 +119,8 @@ def _root_and_inverse(block: Array) -> tuple[Array, Array]:
 
     def step(work: Array, start: Array) -> tuple[Array, Array]:
         rows = lax.dynamic_slice_in_dim(work, start, inner)
-        lower = lax.linalg.cholesky(lax.dynamic_slice_in_dim(rows, start, inner, 1))
-        inverse = solve_lower(lower, jnp.eye(inner, dtype=block.dtype)).T
+        factor = Lapack(symmetrize(lax.dynamic_slice_in_dim(rows, start, inner, 1)))
+        lower, inverse = factor.root(), factor.inverse_root().T
         solved = matmul(inverse, rows)
         solved += matmul(inverse, rows - matmul(lower, solved))
         return work - matmul(solved[:, :size].T, solved), solved

@@ -1,5 +1,7 @@
 """What counts as rounding. Every tolerance is relative to a coordinate's own variance."""
 
+import math
+
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
@@ -13,8 +15,18 @@ def epsilon(dtype: DTypeLike) -> float:
 
 
 def rank_tolerance(size: int, dtype: DTypeLike) -> float:
-    """Return the share of a variance below which a pivot is zero."""
+    """Return the share of a variance above which a pivot is never taken for rounding."""
     return (3 * size + 6) * epsilon(dtype)
+
+
+def entry_rounding(size: int, dtype: DTypeLike) -> float:
+    """Return the rounding allowed in a correlation, which grows slowly with the size.
+
+    Less would find rank in collinear data, and more would drop pivots that the dtype resolves.
+    float64 can spare two bits, and so covers sums over more rows.
+    """
+    units = max(5, 3 + math.log2(max(size, 1)) / 2)
+    return units * epsilon(dtype) * (4 if dtype == jnp.float64 else 1)
 
 
 def negative_tolerance(dtype: DTypeLike) -> float:
@@ -28,3 +40,11 @@ def negative_tolerance(dtype: DTypeLike) -> float:
 def resolution(size: int, dtype: DTypeLike) -> float:
     """Return the least share of a variance that a large factorisation gets to within percents."""
     return 30 * epsilon(dtype) * min(size, 10_000) ** 0.5
+
+
+def least_fitted_share(dtype: DTypeLike) -> float:
+    """Return the least share of a variance that a fit can leave to one direction.
+
+    Derivatives divide by its square, so a little over √ε keeps their rounding under a few percent.
+    """
+    return epsilon(dtype) ** 0.45

@@ -2,17 +2,15 @@
 
 import enum
 import functools
-import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int8
+from jaxtyping import Array, ArrayLike, Float, Int8
 
 from jaxcond.linalg.attach import with_value
-from jaxcond.linalg.batching import Broadcasting, with_core
-from jaxcond.linalg.pivoted import pivoted_root
-from jaxcond.linalg.products import diagonal, matmul, symmetrize
+from jaxcond.linalg.batching import Broadcasting, as_rows, with_core
+from jaxcond.linalg.pivoted import Pivoted, Rounding
+from jaxcond.linalg.products import diagonal, diagonal_matrix
 from jaxcond.linalg.rows import redo_rows
 from jaxcond.linalg.tolerances import MAX_ASYMMETRY, negative_tolerance
 from jaxcond.linalg.tuning import careful_rows
@@ -27,7 +25,9 @@ class Fault(enum.IntEnum):
     DOUBTFUL = 4  # perhaps nothing, but the careful path was not there to tell
 
 
-def inspect(matrix: Float[Array, "*batch n n"], semidefinite: Any = True) -> Int8[Array, "*batch"]:
+def inspect(
+    matrix: Float[Array, "*batch n n"], semidefinite: ArrayLike = True
+) -> Int8[Array, "*batch"]:
     """Return the faults that show without a factorisation, or that of not being `semidefinite`."""
     variance = diagonal(matrix)
     scale = jnp.sqrt(abs(variance))
@@ -44,47 +44,52 @@ def inspect(matrix: Float[Array, "*batch n n"], semidefinite: Any = True) -> Int
     return jnp.maximum(worst, jnp.logical_not(semidefinite).astype(jnp.int8))
 
 
-def semidefinite_part(
-    matrix: Float[Array, "rows n n"], variance: Float[Array, "rows n"]
-) -> tuple[Array, Bool[Array, " rows"]]:
-    """Drop what is rounding on the scale of `variance`; also say whether that was all."""
-    root, _, _, semidefinite = pivoted_root(matrix, jnp.sqrt(abs(variance)))
-    return symmetrize(matmul(root, root.mT)), semidefinite
-
-
 def repair(
     matrix: Float[Array, "*batch n n"],
     variance: Float[Array, "*#batch n"],
+    floor: Float[ArrayLike, "*#batch"] = 0.0,
     margin: float = 1,
-    hope: bool = False,
-) -> tuple[Array, Bool[Array, "*batch"]]:
+    flag_doubt: bool = False,
+) -> tuple[Array, Int8[Array, "*batch"]]:
     """Make a difference of terms of size `variance` semidefinite on its own, smaller scale.
 
     Only a matrix that has mostly cancelled is touched, and derivatives pass through unchanged.
-    `margin` is how much rougher than a single product the matrix is. Also returns whether all
-    that was removed was rounding. With `hope`, a matrix that needs repair counts as failing it.
+    A direction with at most the share `floor` of `variance` becomes exactly zero, so by default
+    every positive variance stays. `margin` is how much rougher than a single product the matrix is.
+
+    The `Fault` is INDEFINITE if more than rounding had to go. With `flag_doubt` nothing is
+    repaired, and it is DOUBTFUL if something should have been.
     """
-    frozen, variance = jax.lax.stop_gradient((matrix, variance))
-    variance = jnp.broadcast_to(variance, matrix.shape[:-1])
-    cancelled = (diagonal(frozen) < margin * negative_tolerance(matrix.dtype) * variance).any(-1)
-    if hope:
-        return matrix, ~cancelled
-    repaired, semidefinite = _repair(frozen, variance, cancelled)
-    return with_value(matrix, repaired), semidefinite
+    floor = jnp.broadcast_to(jnp.asarray(floor, matrix.dtype), matrix.shape[:-2])
+    frozen, variance, floor = jax.lax.stop_gradient((matrix, variance, floor))
+    variance = jnp.broadcast_to(variance, matrix.shape[:-1]).astype(matrix.dtype)
+    limit = jnp.maximum(margin * negative_tolerance(matrix.dtype), floor[..., None])
+    cancelled = (diagonal(frozen) < limit * variance).any(-1)
+    if flag_doubt:
+        return matrix, cancelled.astype(jnp.int8) * jnp.int8(Fault.DOUBTFUL)
+    repaired, indefinite = _repair(frozen, variance, floor, cancelled)
+    return with_value(matrix, repaired), indefinite.astype(jnp.int8) * jnp.int8(Fault.INDEFINITE)
 
 
-def _repair_batch(matrix: Array, variance: Array, needed: Array) -> tuple[Array, Array]:
+def _repair_rows(matrix: Array, variance: Array, floor: Array) -> tuple[Array, Array]:
+    # No sources of rounding are assumed, so only the floor and negative variances stop the pivots.
+    ceiling = jnp.full_like(floor, negative_tolerance(matrix.dtype))
+    factor = Pivoted(matrix, Rounding(jnp.sqrt(abs(variance)), matrix[..., :0], floor, ceiling))
+    repaired = factor.matrix()
+    left = diagonal(matrix - repaired)
+    left = jnp.where(left > floor[:, None] * variance, left, 0)
+    return repaired + diagonal_matrix(left), ~factor.semidefinite
+
+
+def _repair_batch(matrix: Array, variance: Array, floor: Array, needed: Array) -> tuple[Array, ...]:
     batch, size = needed.shape, matrix.shape[-1]
-    count = math.prod(batch)
-    matrix = jnp.broadcast_to(matrix, (*batch, size, size)).reshape(count, size, size)
-    variance = jnp.broadcast_to(variance, (*batch, size)).reshape(count, size)
-    untouched = matrix, jnp.ones(count, bool)
-    chunk = careful_rows(size)
-    results = redo_rows(semidefinite_part, (matrix, variance), untouched, needed.ravel(), chunk)
-    return results[0].reshape(*batch, size, size), results[1].reshape(batch)
+    rows = [as_rows(x, batch) for x in (matrix, variance, floor)]
+    untouched = rows[0], jnp.zeros(needed.size, bool)
+    results = redo_rows(_repair_rows, rows, untouched, needed.ravel(), careful_rows(size))
+    return tuple(x.reshape(batch + x.shape[1:]) for x in results)
 
 
-def _outline(matrix: Array, variance: Array, needed: Array) -> tuple[Array, Array]:
+def _outline(matrix: Array, variance: Array, floor: Array, needed: Array) -> tuple[Array, ...]:
     return with_core(needed.astype(matrix.dtype), matrix.shape[-2:]), needed
 
 

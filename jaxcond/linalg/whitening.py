@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxcond.branching import largest
 from jaxcond.linalg.attach import attach
-from jaxcond.linalg.lapack import solve_lower
-from jaxcond.linalg.pivoted import pivoted_root
-from jaxcond.linalg.products import diagonal, matmul, pad_with_identity, symmetrize
+from jaxcond.linalg.lapack import Lapack, solve_lower
+from jaxcond.linalg.pivoted import Pivoted, Rounding
+from jaxcond.linalg.products import diagonal, matmul, pad_with_identity, symmetrize, upper_half
 from jaxcond.linalg.tolerances import rank_tolerance, resolution
 from jaxcond.linalg.tuning import tuning
 
@@ -25,30 +25,46 @@ class Whitening(NamedTuple):
     upper: Float[Array, "n n"]
     order: Int[Array, " n"]
     share: Float[Array, ""]  # the least share of a variance that was left at a pivot
-    singular: Bool[Array, ""]
+    singular: Bool[Array, ""]  # a row that is present was left out
     semidefinite: Bool[Array, ""]
 
 
-def whitening(matrix: Float[Array, "n n"]) -> Whitening:
-    """Factor a symmetric matrix, with pivoting only if it is singular to rounding."""
-    frozen, size = lax.stop_gradient(matrix), len(matrix)
-    lower = lax.linalg.cholesky(frozen.T, symmetrize_input=False)
-    share = jnp.min(diagonal(lower) ** 2 / diagonal(frozen))
-    order = jnp.arange(size, dtype=jnp.int32)
+def whitening(
+    matrix: Float[Array, "n n"],
+    present: Bool[Array, " n"],
+    prior: Float[Array, " n"] | None = None,
+    gain: Float[Array, "n m"] | None = None,
+    floor: Float[ArrayLike, ""] = 0.0,
+) -> Whitening:
+    """Factor a symmetric matrix, with pivoting only if it is nearly singular.
+
+    Rows that are not `present` must be the identity's, and are left out. A Schur complement is
+    judged by its `prior` variances and its `gain`, as in `Rounding.of`. A row with less than the
+    share `floor` left is left out too.
+    """
+    frozen, prior, gain = lax.stop_gradient((matrix, prior, gain))
+    variance = diagonal(frozen) if prior is None else prior
+    size = len(matrix) + (0 if gain is None else gain.shape[1])
+    plain = Lapack(frozen)
+    share = jnp.min(plain.pivots() ** 2 / variance)
 
     def with_pivoting() -> tuple[Array, ...]:
-        scale = jnp.sqrt(abs(diagonal(frozen)))
-        root, pivots, rank, semidefinite = (x[0] for x in pivoted_root(frozen[None], scale[None]))
-        return pad_with_identity(root[pivots], order < rank), pivots, order < rank, semidefinite
+        shown = jnp.where(present, variance, 0)[None]
+        rounding = Rounding.of(shown, None if gain is None else gain[None], size)
+        rounding = rounding._replace(floor=rounding.floor + floor)
+        factor = Pivoted(jnp.where(present[:, None], frozen, 0)[None], rounding)
+        lower, kept = pad_with_identity(factor.lower[0], factor.kept[0]), factor.kept[0]
+        return lower, factor.order[0], kept, factor.shares().min(), factor.semidefinite[0]
 
     safe = share > max(resolution(size, matrix.dtype), rank_tolerance(size, matrix.dtype))
-    plain = lower, order, order >= 0, jnp.array(True)
-    lower, order, kept, semidefinite = lax.cond(largest(~safe), with_pivoting, lambda: plain)
-    upper = jnp.where(kept[None, :], _invert(lower), 0)
-    share = jnp.min(jnp.where(kept, diagonal(lower) ** 2 / diagonal(frozen)[order], 1))
-    return Whitening(
-        attach(_upper_tangent, upper, matrix, order), order, share, ~safe, semidefinite
+    safe &= share > floor
+    as_given = plain.root(), jnp.arange(len(matrix), dtype=jnp.int32), present, share, safe
+    lower, order, kept, share, semidefinite = lax.cond(
+        largest(~safe), with_pivoting, lambda: as_given
     )
+    upper = jnp.where(kept[None, :], solve_lower(lower, plain.identity()), 0)
+    upper = attach(_upper_tangent, upper, matrix, order)
+    return Whitening(upper, order, share, kept.sum() < present.sum(), semidefinite)
 
 
 def times_upper(rows: Float[Array, "m n"], upper: Float[Array, "n n"]) -> list[Array]:
@@ -59,10 +75,6 @@ def times_upper(rows: Float[Array, "m n"], upper: Float[Array, "n n"]) -> list[A
     return [matmul(rows[:, :b], upper[:b, a:b]) for a, b in itertools.pairwise(edges)]
 
 
-def _invert(lower: Array) -> Array:
-    return solve_lower(lower, jnp.eye(len(lower), dtype=lower.dtype))
-
-
 def _upper_tangent(change: Array, upper: Array, order: Array) -> Array:
     whitened = matmul(upper.T, matmul(symmetrize(change)[order][:, order], upper))
-    return -matmul(upper, (jnp.triu(whitened) + jnp.triu(whitened, 1)) / 2)
+    return -matmul(upper, upper_half(whitened))

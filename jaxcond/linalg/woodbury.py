@@ -13,7 +13,11 @@ from jaxcond.linalg.batching import with_batch_rank
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.pivoted import range_slack
 from jaxcond.linalg.products import diagonal, diagonal_matrix, einsum, matmul, matvec
-from jaxcond.linalg.tolerances import epsilon
+from jaxcond.linalg.roots import triangular_root
+from jaxcond.linalg.tolerances import epsilon, rank_tolerance
+
+# The fraction of the dtype's digits that the capacitance may cost before the slower route is taken.
+MAX_DIGITS_LOST = 0.25
 
 
 class Woodbury(NamedTuple):
@@ -42,9 +46,13 @@ def woodbury(
     soft = mask & (noise > 0)
     capacitance = _capacitance(factor, noise, soft)
     frozen = lax.stop_gradient(capacitance)
-    shares = diagonal(eliminate(frozen, ["root"], trust="trust")["root"]) ** 2 / diagonal(frozen)
+    shares = diagonal(eliminate(frozen, ["root"], assume_definite=True)["root"]) ** 2 / diagonal(
+        frozen
+    )
     # A few coordinates with little or no noise swamp the identity in the capacitance.
-    stiff = ~jnp.all(shares > epsilon(noise.dtype) ** 0.25, -1) | jnp.any(mask & ~soft, -1)
+    stiff = ~jnp.all(shares > epsilon(noise.dtype) ** MAX_DIGITS_LOST, -1) | jnp.any(
+        mask & ~soft, -1
+    )
     results = lax.cond(
         largest(stiff),
         lambda: _in_two_stages(factor, noise, mask, residual, centre),
@@ -71,7 +79,9 @@ def _solve(
 ) -> Woodbury:
     weights = _weights(noise, soft)
     wanted = ["log_determinant", "weights", "inverse_root"]
-    results = eliminate(capacitance, wanted, matvec(factor.mT, weights * residual), trust="trust")
+    results = eliminate(
+        capacitance, wanted, matvec(factor.mT, weights * residual), assume_definite=True
+    )
     mean = results["weights"]
     # A sum of squares, where the usual difference of two quadratic forms would cancel.
     quadratic = jnp.sum(weights * (residual - matvec(factor, mean)) ** 2, -1) + jnp.sum(mean**2, -1)
@@ -96,7 +106,7 @@ def _in_two_stages(
         matmul(loading, loading.mT) + diagonal_matrix(variance),
         ["log_determinant", "quadratic", "weights", "root", "inverse_root"],
         matvec(picks, residual) - matvec(rows, first.mean),
-        trust="trust",
+        assume_definite=True,
     )
     mean = first.mean + matvec(first.root, matvec(loading.mT, second["weights"]))
     # Andrews's square-root update, which subtracts no covariances.
@@ -108,10 +118,12 @@ def _in_two_stages(
     )
 
     # The other noise-free coordinates are copies, which stretch the support and must agree.
-    gram = eliminate(matmul(rows, rows.mT) + diagonal_matrix(unused), ["inverse"], trust="trust")
+    gram = eliminate(
+        matmul(rows, rows.mT) + diagonal_matrix(unused), ["inverse"], assume_definite=True
+    )
     copies = matmul(jnp.where(exact[..., None], factor, 0), matmul(rows.mT, gram["inverse"]))
     stretch = matmul(copies.mT, copies) + diagonal_matrix(jnp.ones_like(unused))
-    log_stretch = eliminate(stretch, ["log_determinant"], trust="trust")["log_determinant"]
+    log_stretch = eliminate(stretch, ["log_determinant"], assume_definite=True)["log_determinant"]
     scale = jnp.linalg.norm(lax.stop_gradient(factor), axis=-1)
     stray = abs(residual - matvec(factor, mean)) > range_slack(scale, residual, centre, size)
     return Woodbury(
@@ -120,8 +132,15 @@ def _in_two_stages(
         first.quadratic + second["quadratic"],
         jnp.any(exact & stray, -1),
         mean,
-        root,
+        _upper_triangular(root),
     )
+
+
+def _upper_triangular(root: Array) -> Array:
+    """Turn a root into the one that `_solve` gives, so that samples do not depend on the route."""
+    flipped, rounding = root[..., ::-1, :], rank_tolerance(root.shape[-1], root.dtype)
+    nothing, norms = jnp.zeros_like(root), jnp.linalg.norm(lax.stop_gradient(flipped), axis=-1)
+    return triangular_root(flipped, nothing, nothing[..., :0], rounding * norms)[..., ::-1, ::-1]
 
 
 def _stiffest(factor: Array, noise: Array, mask: Array) -> Float[Array, "*batch r d"]:

@@ -8,10 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxcond.errors import is_eager, report
+from jaxcond.boundary import Status, check, is_eager
+from jaxcond.boundary.inputs import as_points, owned
+from jaxcond.boundary.labels import Labels, order_of
+from jaxcond.boundary.padding import picked
+from jaxcond.boundary.tables import Names, is_frame, names_of
 from jaxcond.gp.solvers.base import Data, Evidence, Predictor, Solver, needs_preparing
+from jaxcond.gp.solvers.informative import least_explained
 from jaxcond.gp.solvers.neighbors import coarse_to_fine, scaled_points
-from jaxcond.inputs import as_points
+from jaxcond.gp.solvers.survey import distance_misleads
 from jaxcond.kernels.base import Kernel, Points
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.products import diagonal, gram_of, matmul
@@ -39,14 +44,21 @@ class Inducing(Solver):
 
     count: int = eqx.field(static=True)
     points: Float[Array, "m d"] | None = eqx.field(metadata={"units": "location"})
+    names: Names | None = eqx.field(static=True, repr=False, default=None)  # of the points' columns
 
     picks_points: ClassVar[bool] = True
 
     def __init__(self, points: Any = 512) -> None:
-        self.points = as_points(points, "points") if np.ndim(points) else None
+        is_count = np.isscalar(points) or getattr(points, "shape", None) == ()
+        self.points = None if is_count else owned(as_points(points, "points"))
+        self.names = names_of(points) if is_frame(points) else None
         self.count = operator.index(points) if self.points is None else len(self.points)
         if self.count < 1:
             raise ValueError("`Inducing` needs at least one point.")
+
+    def numbered(self, labels: Labels) -> "Inducing":
+        order = order_of(self.names, labels.names, "points", extra=True)
+        return Inducing(picked(self.points, order)) if order and self.points is not None else self
 
     def prepared(self, kernel: Kernel, X: Any, y: Any) -> Solver:
         if self.points is not None:
@@ -57,22 +69,26 @@ class Inducing(Solver):
         rows = np.random.default_rng(0).permutation(len(X))
         rows = rows[np.argsort(np.isnan(np.asarray(y))[rows], stable=True)]
         X = np.asarray(X)[rows[: min(CANDIDATES * self.count, max(1, np.sum(~np.isnan(y))))]]
-        return Inducing(X[coarse_to_fine(scaled_points(kernel, X), self.count)])
+        points = scaled_points(kernel, X)
+        if len(X) > self.count and distance_misleads(kernel, X, points):
+            return Inducing(X[least_explained(kernel, X, self.count)])
+        return Inducing(X[coarse_to_fine(points, self.count)])
 
-    def report_data(self, data: Data) -> Array:
-        return report(
+    def check_data(self, data: Data) -> Status:
+        return check(
             jnp.any(data.noise == 0),
             "`Inducing` needs positive noise. `Exact` can interpolate noise-free data.",
         )
 
     def _summarise(self, kernel: Kernel, data: Data) -> tuple[Evidence, "Summary"]:
         points = jnp.asarray(self.points)
-        upper, order, share, singular, semidefinite = whitening(kernel.matrix(points, points))
+        prior = kernel.matrix(points, points)
+        upper, order, share, singular, semidefinite = whitening(prior, jnp.ones(len(prior), bool))
         points, size = points[order], len(points)
         sums, log_noise, signal, lost = sum_shards(_sum_terms, (kernel, points, upper), data)
         capacitance = sums[:size, :size] + jnp.eye(size, dtype=sums.dtype)
         wanted = ["log_determinant", "weights", "inverse_root"]
-        results = eliminate(capacitance, wanted, sums[size:, :size], trust="trust")
+        results = eliminate(capacitance, wanted, sums[size:, :size], assume_definite=True)
         gram = sums[size:, size:] - matmul(results["weights"], sums[:size, size:])
         # The bound charges for the variance that the inducing points leave unexplained.
         unexplained = signal - diagonal(sums)[:size].sum()

@@ -6,7 +6,7 @@ process noise is needed. The segment axis is last, so every operation is element
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxcond.kernels.base import Kernel
-from jaxcond.kernels.markov import markov, state_size
+from jaxcond.kernels.markov import Markov
 from jaxcond.linalg.entries import (
     Entries,
     halved,
@@ -53,14 +53,20 @@ class Segment(NamedTuple):
     share: Float[Array, " segments"]  # the least share of a variance that was left at a pivot
 
 
-def read(readout: Any, state: Any) -> Any:
+def form_at(kernel: Kernel, times: Array, gaps: Array) -> Markov:
+    """Return the state-space form of a kernel that is known to have one."""
+    return cast(Markov, kernel.state_space(times, gaps))
+
+
+def read(readout: np.ndarray, state: Any) -> Any:
     """Return the process value in each column of `state`."""
-    return total(state[j] for j in readout.nonzero()[0])
+    return total(state[j] if w == 1 else w * state[j] for j, w in enumerate(readout.tolist()) if w)
 
 
 def fold(rows: Array, mode: str = "constant") -> Array:
     """Cut the rows into segments, padding the last."""
-    # An odd multiple of eight fills vector lanes, yet spreads its strides over the cache sets.
+    # About 1.6 √n segments balance the steps along each against the work of joining them. Their
+    # number is an odd multiple of eight, which fills vector lanes and avoids cache-set conflicts.
     most = tuning().segments
     segments = min(most, 16 * int(len(rows) ** 0.5 / 10 * most / CPU.segments) + 8)
     steps = -(-len(rows) // segments)
@@ -74,8 +80,9 @@ def unfold(folded: Array, count: int) -> Array:
 
 def empty(kernel: Kernel, series: Series) -> Segment:
     """Return segments with no data."""
-    size, (_, count, segments) = int(state_size(kernel)), series.columns.shape
+    _, count, segments = series.columns.shape
     ones = jnp.ones(segments, series.times.dtype)
+    size = len(form_at(kernel, ones, ones).readout)
     mean = jnp.eye(size, count + size, count, ones.dtype)[:, :, None] * ones[None, None]
     deviation, gram = (jnp.zeros((n, n, segments), ones.dtype) for n in (size, count + size))
     return Segment(mean, deviation, gram, 0 * ones, ones)
@@ -83,11 +90,11 @@ def empty(kernel: Kernel, series: Series) -> Segment:
 
 def advance(kernel: Kernel, segment: Segment, point: Series, tilt: Any = None) -> Segment:
     """Take in one more point. `tilt` is added to the predicted mean and deviation."""
-    form, separate = markov(kernel, point.times, point.gaps), isinstance(segment.mean, Entries)
-    transition, prior, readout = form if separate else form.as_arrays(point.times)
+    form, separate = form_at(kernel, point.times, point.gaps), isinstance(segment.mean, Entries)
+    transition, prior, readout = form.as_entries() if separate else form.as_arrays(point.times)
 
     def widened(columns: Array) -> Any:
-        """The state before the segment has no data of its own."""
+        """Append a column of zeros for each entry of the state before the segment."""
         unknown = segment.mean.shape[1] - columns.shape[1]
         if separate:
             zeros = np.zeros((len(columns), unknown), object)
@@ -147,7 +154,7 @@ def filter_segments(kernel: Kernel, series: Series, tilts: Any = None) -> Segmen
     return lax.scan(jax.checkpoint(double, prevent_cse=False), segments, 2 ** jnp.arange(levels))[0]
 
 
-def shifted(segments: Segment, nothing: Segment, reach: Any) -> Segment:
+def shifted(segments: Segment, nothing: Segment, reach: Array | int) -> Segment:
     """Return the segments `reach` places earlier."""
 
     def shift(values: Array, fill: Array) -> Array:

@@ -11,9 +11,12 @@ from jax import lax
 from jaxtyping import Array, Float
 from scipy.spatial import KDTree
 
+from jaxcond.boundary import is_traced
+from jaxcond.boundary.padding import padded, unpadded
+from jaxcond.boundary.precision import working_dtype
 from jaxcond.branching import largest
-from jaxcond.errors import is_traced
 from jaxcond.gp.solvers.base import Data, Predictor
+from jaxcond.gp.solvers.informative import informative_rows
 from jaxcond.kernels.base import Kernel, Points
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.products import einsum
@@ -36,11 +39,15 @@ def gather(data: Data, sets: Array, valid: Array) -> Data:
 
 
 class Local(Predictor):
-    """The data, and the factors that put their columns in lengthscale units."""
+    """The data, and the factors that put their columns in lengthscale units.
+
+    Neighbours are the nearest points in those units, unless they are chosen `by_kernel`.
+    """
 
     data: Data
     scale: Float[Array, " d"]
     neighbors: int = eqx.field(static=True)
+    by_kernel: bool = eqx.field(default=False, static=True)
 
     @property
     def terms(self) -> int:
@@ -50,6 +57,11 @@ class Local(Predictor):
     def chunk(self) -> int:
         return block_rows(self._most() ** 2)
 
+    def resized(self, count: int | None = None) -> "Local":
+        if count is not None:
+            return self.replace(data=unpadded(self.data, count))
+        return self.replace(data=padded(self.data, blank=self.data.present))
+
     def _most(self) -> int:
         return min(IN_GAP * self.neighbors, len(self.data.X))
 
@@ -57,6 +69,11 @@ class Local(Predictor):
         return distances[..., 0] > GAP_RATIO * distances[..., self.terms - 1]
 
     def locate(self, kernel: Kernel, X: Points) -> Any:
+        if self.by_kernel and len(self.data.X) == self._most():  # there is room for every row
+            return np.tile(np.arange(self._most(), dtype=np.int32), (len(X), 1))
+        if self.by_kernel and len(X):
+            with working_dtype(self.gram.dtype):
+                return informative_rows(kernel, self.data, self.scale, X, self.terms, self._most())
         if is_traced(self, X) or len(X) * len(self.data.X) < MIN_TREE_PAIRS:
             return None
         known, rows = np.asarray(self.data.X), np.flatnonzero(self.data.present)
@@ -72,7 +89,7 @@ class Local(Predictor):
         found[in_gap] = query(queries[in_gap], np.arange(self._most()) + 1)[1]
         return np.append(rows, -1).astype(np.int32)[found]
 
-    def _nearby(self, X: Points, located: Any) -> Array:
+    def _nearby(self, X: Points, located: Array | None) -> Array:
         """Return each point's neighbours, with −1 in the places that it does not need."""
 
         def search(x: Array) -> Array:
@@ -93,20 +110,20 @@ class Local(Predictor):
             local = gather(self.data, nearby[:, :count], nearby[:, :count] >= 0)
             matrix = jax.vmap(Data.covariance, (0, None))(local, kernel)
             cross = jnp.where(local.present, jax.vmap(kernel.matrix)(X[:, None], local.X)[:, 0], 0)
-            results = eliminate(matrix, ["weights", "quadratic"], cross, trust="trust")
+            results = eliminate(matrix, ["weights", "quadratic"], cross, assume_definite=True)
             weights = jnp.pad(results["weights"], [(0, 0), (0, self._most() - count)])
             return weights, results["quadratic"]
 
         in_gap = largest(nearby[:, self.terms :] >= 0)
         return lax.cond(in_gap, lambda: with_first(self._most()), lambda: with_first(self.terms))
 
-    def moments(self, kernel: Kernel, X: Points, nearby: Any) -> tuple[Array, Array]:
+    def moments(self, kernel: Kernel, X: Points, nearby: Array | None) -> tuple[Array, Array]:
         rows = self._nearby(X, nearby)
         weights, explained = self._krige(kernel, X, rows)
         projected = einsum("mk,mkc->mc", weights, self.data.columns[rows])
         return projected, kernel.diagonal(X) - explained
 
-    def covariance(self, kernel: Kernel, X: Points, nearby: Any) -> Array:
+    def covariance(self, kernel: Kernel, X: Points, nearby: Array | None) -> Array:
         rows = self._nearby(X, nearby)
         weights, _ = scan_rows(functools.partial(self._krige, kernel), (X, rows), self.chunk)
         # Each error is a weighted sum of the process at the point and the data at its neighbours.

@@ -1,7 +1,6 @@
 """Order points from coarse to fine, and find their neighbours, on the host."""
 
 import itertools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +14,27 @@ from jaxcond.kernels.base import Kernel, Points, inverse_lengths
 REFINEMENT = 2**0.5
 # Earlier neighbours are found in trees that grow by this factor.
 TREE_GROWTH = 1.25
+# The spread of the columns is measured on this many rows.
+METRIC_ROWS = 1000
 
 
 @jax.jit
 def metric(kernel: Kernel, X: Points) -> Float[Array, " d"]:
     """Return the factors that put the columns in lengthscale units, or else standardise them."""
-    rates, spread = inverse_lengths(kernel, X.shape[1]).astype(X.dtype), X.std(0)
+    rates, spread = inverse_lengths(kernel, X), X.std(0)
     return jnp.where(rates.any(), rates, jnp.where(spread > 0, 1 / spread, 0))
 
 
-def scaled_points(kernel: Kernel, X: Any) -> np.ndarray:
+def host_metric(kernel: Kernel, X: np.ndarray) -> Float[np.ndarray, " d"]:
+    """Return the `metric` of a fixed number of rows, so that it is compiled once."""
+    rows = np.linspace(0, len(X) - 1, METRIC_ROWS).astype(int)
+    with jax.enable_x64(True):
+        return np.asarray(metric(jax.device_get(kernel), X[rows]), np.float64)
+
+
+def scaled_points(kernel: Kernel, X: np.ndarray) -> np.ndarray:
     """Return the points in lengthscale units."""
-    X = np.asarray(X)
-    points = (X - X[:1]) * np.asarray(metric(kernel, X[:: 1 + len(X) // 1000]), np.float64)
+    points = (X - X[:1]) * host_metric(kernel, X)
     if not np.isfinite(points).all():
         raise ValueError("The inputs hold NaN or infinity, or a lengthscale is not positive.")
     return points

@@ -1,5 +1,6 @@
 """The exact solver for series, linear in their length."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,66 +9,87 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxcond.boundary.precision import cast
 from jaxcond.branching import largest
 from jaxcond.gp.solvers import kalman
 from jaxcond.gp.solvers.base import Data, Evidence, Invertible, Solver
+from jaxcond.gp.solvers.exact import MAX_MISFIT
 from jaxcond.gp.solvers.kalman import Segment, Series, read
-from jaxcond.inputs import promote
-from jaxcond.kernels.base import Combination, Constant, Kernel, Points
-from jaxcond.kernels.markov import markov, state_size
+from jaxcond.kernels.base import Kernel, Points, readers
 from jaxcond.linalg.entries import product, transposed
+from jaxcond.linalg.pivoted import SLACK_DEVIATIONS
 from jaxcond.linalg.rows import scan_rows
-from jaxcond.linalg.tolerances import epsilon, resolution
+from jaxcond.linalg.tolerances import epsilon, rank_tolerance, resolution
 
 MAX_STATE_SIZE = 8
 # Each pass costs the square of its number of columns.
 COLUMNS_PER_PASS = 8
+# A posterior takes the noise to be at least this many times the least that the filter resolves.
+LEAST_NOISE = 1.5
 
 
 def time_column(kernel: Kernel, columns: int) -> int | None:
     """Return the one column that the kernel reads, if it has a small enough state-space form."""
-
-    def used(kernel: Kernel, numbers: np.ndarray) -> set[int]:
-        numbers = kernel.columns(numbers)
-        if isinstance(kernel, Combination):
-            return set().union(*(used(part, numbers) for part in kernel.parts))
-        return set() if isinstance(kernel, Constant) else set(numbers.tolist())
-
-    read_columns = used(kernel, np.arange(columns))
-    fits = len(read_columns) <= 1 and state_size(kernel) <= MAX_STATE_SIZE
-    return min(read_columns, default=0) if fits else None
+    parts = list(readers(kernel, np.arange(columns)))
+    used = {tuple(seen.tolist()) for _, seen in parts} or {(0,)}
+    if len(used) > 1 or any(type(part).state_space is Kernel.state_space for part, _ in parts):
+        return None
+    column, *others = used.pop()
+    readout = None if others else _readout.eval_shape(kernel, columns)
+    return column if readout is not None and len(readout) <= MAX_STATE_SIZE else None
 
 
-@jax.jit
-def variance_at(kernel: Kernel, point: Float[Array, "1 d"]) -> Array:
-    kernel, point = promote(kernel, point)
-    return kernel.diagonal(point)[0]
+@functools.partial(jax.jit, static_argnums=1)  # for its cache of traces: it is never run
+def _readout(kernel: Kernel, columns: int) -> Array | None:
+    kernel, point = cast((kernel, jnp.zeros((1, columns))), np.float32)
+    kernel.diagonal(point)  # checks the parameters' shapes
+    form = kernel.state_space(point[:, 0], point[:, 0])
+    return None if form is None else jnp.asarray(form.readout)
 
 
 class StateSpace(Solver):
     """Kalman filtering along one input column: exact, in O(n) time and memory.
 
-    It takes the Matérns, `DampedCosine`, `Brownian`, `Constant`, their sums, and products of the
-    stationary ones, up to a state size of 8. Times may be unsorted, repeated and irregular.
+    It takes the Matérns, `DampedCosine`, `Brownian`, `Constant`, any other kernel with a
+    `state_space` method, and their sums and products, up to a state size of 8. Times may be
+    unsorted, repeated and irregular.
     """
 
-    def prepared(self, kernel: Kernel, X: Any, y: Any) -> Solver:
+    @property
+    def has_linear_cost(self) -> bool:
+        return True
+
+    def prepared(self, kernel: Kernel, X: Points, y: Array) -> Solver:
         if time_column(kernel, X.shape[1]) is None:
             raise ValueError(
                 "`StateSpace` takes one input column, and sums and products of the Matérns, "
                 "`DampedCosine`, `Constant` and `Brownian` up to a state size of "
                 f"{MAX_STATE_SIZE}. `Exact`, `Vecchia` and `Inducing` take any kernel."
             )
-        variance_at(kernel, X[-1:])  # checks the parameters' shapes
         return self
 
     def evidence(self, kernel: Kernel, data: Data) -> Evidence:
-        series = _series(kernel, _in_order(kernel, data)[0])
-        return _evidence(kalman.filter_segments(kernel, series), data)
+        return _filter(kernel, _in_order(kernel, data)[0])
 
     def condition(self, kernel: Kernel, data: Data) -> tuple["Smoother", Array, Array]:
-        smoother, unresolved = _smooth(kernel, *_in_order(kernel, data))
-        return smoother, unresolved, jnp.array(False)
+        data, order = _in_order(kernel, data)
+        size, dtype, prior = len(order), data.X.dtype, kernel.diagonal(data.X)
+        least = LEAST_NOISE * resolution(size, dtype) * (prior + epsilon(dtype) * prior.max())
+        exact = data.present & (data.noise == 0 if dtype == jnp.float32 else data.noise < least)
+        # A second exact value at one time would add nothing but rounding.
+        gaps, targets = jnp.diff(_times(kernel, data.X)), data.columns[:, 0]
+        repeated = jnp.pad(exact[1:] & exact[:-1] & (gaps == 0), (1, 0))
+        data, raised = data._replace(present=data.present & ~repeated), exact
+        # The filter cannot pivot, so it interpolates by raising a noise that it might not resolve.
+        if dtype == jnp.float32:  # here that shows in the results, so try without it first
+            fixed, no = lax.stop_gradient((kernel, data)), jnp.array(False)
+            raised &= lax.cond(largest(exact), lambda: _filter(*fixed).unresolved, lambda: no)
+        noise = data.noise + lax.stop_gradient(jnp.where(raised, least - data.noise, 0))
+        smoother, unresolved = _smooth(kernel, data._replace(noise=noise), order)
+        misfit = jnp.where(repeated, targets - jnp.roll(targets, 1), noise * smoother.weights[:, 0])
+        slack = SLACK_DEVIATIONS * jnp.sqrt(rank_tolerance(size, dtype) * prior)
+        missed = abs(misfit) > jnp.maximum(slack, MAX_MISFIT * abs(targets).max())
+        return smoother, unresolved, jnp.any(exact & missed)
 
 
 def _times(kernel: Kernel, X: Points) -> Array:
@@ -99,11 +121,16 @@ def _evidence(prefixes: Segment, data: Data) -> Evidence:
     return Evidence(log_determinant, prefixes.gram[:count, :count, -1], unresolved)
 
 
+def _filter(kernel: Kernel, data: Data) -> Evidence:
+    return _evidence(kalman.filter_segments(kernel, _series(kernel, data)), data)
+
+
 def _smooth(kernel: Kernel, data: Data, order: Array) -> tuple["Smoother", Array]:
     """Run the filter, and get the backward pass from it by reverse-mode differentiation."""
     series, (size, count) = _series(kernel, data), data.columns.shape
     nothing = kalman.empty(kernel, series)
-    # Scaled down by this, the quadratic forms leave the log-determinant's derivatives untouched.
+    # One gradient serves two sums: the means and the data move only the quadratic forms, and at
+    # this weight those add nothing to the log-determinant's slopes in the variances.
     faint = epsilon(data.X.dtype) ** 2
 
     def total(tilts: Any, columns: Array, noise: Array) -> tuple[Array, Segment]:
@@ -141,7 +168,7 @@ class Smoother(Invertible):
     def terms(self) -> int:
         return 8 * self.mean[0].size
 
-    def moments(self, kernel: Kernel, X: Points, nearby: Any) -> tuple[Array, Array]:
+    def moments(self, kernel: Kernel, X: Points, nearby: Array | None) -> tuple[Array, Array]:
         known, times = _times(kernel, self.data.X), _times(kernel, X)
         after = jnp.searchsorted(known, times, side="right")
 
@@ -149,7 +176,9 @@ class Smoother(Invertible):
             exists = (index >= 0) & (index < len(known))
             gaps = jnp.where(exists, sign * (times - jnp.take(known, index, mode="clip")), 0)
             values = (jnp.moveaxis(jnp.take(x, index, 0, mode="clip"), 0, -1) for x in arrays)
-            form = markov(kernel, times, gaps).as_arrays(times)
+            form = kalman.form_at(kernel, times if sign > 0 else times + gaps, gaps).as_arrays(
+                times
+            )
             return form, [jnp.where(exists[None, None], x, 0) for x in values]
 
         (arrive, prior, readout), (mean, deviation) = side(after - 1, 1, self.mean, self.deviation)
@@ -165,7 +194,7 @@ class Smoother(Invertible):
         columns = jnp.where(self.data.present[:, None], columns, 0)
         return _smooth(kernel, self.data._replace(columns=columns), self.order)[0]
 
-    def covariance(self, kernel: Kernel, X: Points, nearby: Any) -> Array:
+    def covariance(self, kernel: Kernel, X: Points, nearby: Array | None) -> Array:
         def explained(part: Points) -> Array:
             smoother = self._with_columns(kernel, kernel.matrix(self.data.X, part))
             return smoother.moments(kernel, X, None)[0].T
@@ -180,6 +209,6 @@ class Smoother(Invertible):
 
         return scan_rows(on_part, (columns.T,), COLUMNS_PER_PASS).T
 
-    def precisions(self, count: int) -> Array:
+    def precisions(self, kernel: Kernel, count: int) -> Array:
         zeros = jnp.zeros(count, self.precision.dtype)
         return zeros.at[self.order].set(self.precision, mode="drop")

@@ -1,12 +1,10 @@
 """The dense likelihood's gradient, ½(ααᵀ − K⁻¹), pulled back through the kernel tile by tile."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxcond.gp.solvers.base import Data, integrate
 from jaxcond.kernels.base import Kernel
@@ -15,7 +13,7 @@ from jaxcond.linalg.sweep import sweep, tile_positions, tiling
 from jaxcond.linalg.tolerances import resolution
 
 
-def score_and_gradient(kernel: Kernel, data: Data, moving: Any) -> tuple[Array, Array, Any]:
+def score_and_gradient(kernel: Kernel, data: Data, moving: PyTree) -> tuple[Array, Array, PyTree]:
     """Return what `Solver.score` does, and the gradient in (kernel, X, columns, noise).
 
     `moving` flags the leaves of (kernel, X) whose gradient is wanted.
@@ -47,12 +45,12 @@ def score_and_gradient(kernel: Kernel, data: Data, moving: Any) -> tuple[Array, 
     pulled = matmul(lax.collapse(weights, 0, 2), symmetrize(by_gram)).reshape(weights.shape)
     free, held = eqx.partition((kernel, X), moving)
 
-    def pull_back(total: Any, step: tuple[Array, Array, Array]) -> tuple[Any, Array]:
+    def pull_back(total: PyTree, step: tuple[Array, Array, Array]) -> tuple[PyTree, Array]:
         tile, i, j = step
         outer = sum(pulled[i, :, c, None] * weights[j, None, :, c] for c in range(len(by_gram)))
         slope = masked(tile / 2 - outer, i, j) * jnp.where(i == j, 1, 2).astype(tile.dtype)
 
-        def entries(free: Any) -> Array:
+        def entries(free: PyTree) -> Array:
             kernel, X = eqx.combine(free, held)
             return kernel.matrix(X[i], X[j])
 

@@ -10,11 +10,19 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxcond.errors import is_eager, is_traced, report
+from jaxcond.boundary import Status, check, is_eager, is_traced
 from jaxcond.gp.solvers.base import Data, Evidence, Solver, needs_preparing
+from jaxcond.gp.solvers.informative import informative_predecessors
 from jaxcond.gp.solvers.local import Local, gather
-from jaxcond.gp.solvers.neighbors import coarse_to_fine, earlier_neighbors, metric, scaled_points
-from jaxcond.kernels.base import Kernel
+from jaxcond.gp.solvers.neighbors import (
+    coarse_to_fine,
+    earlier_neighbors,
+    host_metric,
+    metric,
+    scaled_points,
+)
+from jaxcond.gp.solvers.survey import distance_misleads
+from jaxcond.kernels.base import Kernel, Points
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.indices import Indices
 from jaxcond.linalg.products import gram_of
@@ -23,6 +31,7 @@ from jaxcond.linalg.sharding import Shards, map_shards, sum_shards
 from jaxcond.linalg.tolerances import resolution
 from jaxcond.linalg.tuning import block_rows
 
+# Prepared neighbours recognise their inputs by this many rows.
 PROBES = 16
 
 
@@ -30,12 +39,14 @@ class Vecchia(Solver):
     """Condition each point on its nearest predecessors in a coarse-to-fine order.
 
     It takes any kernel, costs O(n · neighbors³), and suits data in a few dimensions. Distances are
-    measured in the lengthscales that the kernel has when it is prepared.
+    measured in the lengthscales that the kernel has when it is prepared. If the kernel is more than
+    a function of that distance, or the points clump, its own values choose the neighbours.
     """
 
     neighbors: int = eqx.field(default=30, static=True, converter=operator.index)
     sets: Any = None  # for each point, its neighbours or −1, and then the point itself
-    probes: Any = None  # recognise the inputs that `sets` is for
+    probes: Any = None  # `_probes` of the inputs that `sets` was chosen for
+    by_kernel: bool = eqx.field(default=False, static=True)  # whether distance misled for them
 
     picks_points: ClassVar[bool] = True
 
@@ -43,31 +54,41 @@ class Vecchia(Solver):
         if self.neighbors < 1:
             raise ValueError(f"`neighbors` must be at least 1, but is {self.neighbors}.")
 
-    def prepared(self, kernel: Kernel, X: Any, y: Any) -> Solver:
+    def prepared(self, kernel: Kernel, X: Points, y: Array) -> Solver:
         fits = self.sets is not None and len(self.sets) == len(X)
         if fits and not (is_eager(kernel, X, y) and self._is_stale(np.asarray(X))):
             return self
         return self.renewed(kernel, X, y)
 
-    def renewed(self, kernel: Kernel, X: Any, y: Any) -> Solver:
+    def renewed(self, kernel: Kernel, X: Any, y: Array) -> Solver:
         if not is_eager(kernel, X, y):
             raise needs_preparing("Vecchia")
+        X = np.asarray(X)
         points, present = scaled_points(kernel, X), np.flatnonzero(~np.isnan(y))
         order = present[coarse_to_fine(points[present])] if len(present) else present
-        found = earlier_neighbors(points[order], min(self.neighbors, max(1, len(X) - 1)))
+        count = min(self.neighbors, max(1, len(X) - 1))
+        by_kernel = len(order) > count + 1 and distance_misleads(kernel, X[order], points[order])
+        if by_kernel:
+            found = informative_predecessors(kernel, X[order], host_metric(kernel, X), count)
+        else:
+            found = earlier_neighbors(points[order], count)
         sets = np.full((len(X), found.shape[1] + 1), -1, np.int32)
         sets[order, :-1], sets[order, -1] = np.where(found < 0, -1, order[found]), order
-        return Vecchia(self.neighbors, sets, _probes(np.asarray(X)))
+        return self.replace(sets=sets, probes=_probes(X), by_kernel=by_kernel)
 
-    def _is_stale(self, X: Any) -> Any:
+    def padded(self, X: Points) -> "Vecchia":
+        sets = np.pad(self.sets, [(0, len(X) - len(self.sets)), (0, 0)], constant_values=-1)
+        return self.replace(sets=sets, probes=_probes(np.asarray(X)))
+
+    def _is_stale(self, X: Array | np.ndarray) -> Any:
         probes = _probes(X)
         return probes.shape != jnp.shape(self.probes) or (abs(probes - self.probes) > 2).any()
 
-    def report_data(self, data: Data) -> Array:
+    def check_data(self, data: Data) -> Status:
         left_out = map_shards(
             lambda _, rows: rows[0] & (rows[1][:, -1] < 0), None, (data.present, self.sets)
         ).any()
-        return report(
+        return check(
             left_out | self._is_stale(data.X),
             "`Vecchia` was prepared for other data. Call `gp = jaxcond.prepare(gp, X)` again.",
         )
@@ -79,15 +100,12 @@ class Vecchia(Solver):
     def condition(self, kernel: Kernel, data: Data) -> tuple[Local, Array, Array]:
         _, gram, unresolved = self.evidence(kernel, data)
         scale = lax.stop_gradient(metric(kernel, data.X))
-        shares = data.noise / (kernel.diagonal(data.X) + data.noise)
-        share = lax.stop_gradient(jnp.where(data.present & (data.noise > 0), shares, 1).min())
-        local = Local(gram, share, data, scale, self.neighbors)
+        local = Local(gram, data.noise_share(kernel), data, scale, self.neighbors, self.by_kernel)
         return local, unresolved, jnp.array(False)
 
 
-def _probes(X: Any) -> Any:
+def _probes(X: Array | np.ndarray) -> Array | np.ndarray:
     """Return where a few rows lie within the range of the data, in hundredths."""
-    library: Any = jnp if is_traced(X) else np
     low, high = X.min(0, keepdims=True), X.max(0, keepdims=True)
     numbers = np.linspace(0, len(X) - 1, PROBES).astype(int)
     if is_traced(X):  # a sum, unlike an index, needs no gather of sharded rows
@@ -95,7 +113,7 @@ def _probes(X: Any) -> Any:
         rows = jnp.where(picks, X[None], 0).sum(1)
     else:
         rows = X[numbers]
-    return (100 * (rows - low) / library.where(high > low, high - low, 1)).astype(np.int32)
+    return (100 * (rows - low) / (high - low + (high == low).astype(X.dtype))).astype(np.int32)
 
 
 def _sum_terms(shards: Shards, kernel: Kernel, rows: tuple[Data, Array]) -> tuple[Array, ...]:
@@ -109,7 +127,7 @@ def _sum_terms(shards: Shards, kernel: Kernel, rows: tuple[Data, Array]) -> tupl
         matrix = jax.vmap(Data.covariance, (0, None))(local, kernel)
         residuals = local.columns[:, :-1].mT
         results = eliminate(
-            matrix[:, None], ["shift", "schur"], residuals, blocks=blocks, trust="trust"
+            matrix[:, None], ["shift", "schur"], residuals, blocks=blocks, assume_definite=True
         )
         variance = results["schur"][:, 0, 0, 0]
         surprise = local.columns[:, -1] - results["shift"][..., 0]
