@@ -247,7 +247,7 @@ def test_a_numpyro_scan_over_a_plate_has_the_log_joint_of_a_multivariate_normal(
 
 
 def four_devices():
-    return jax.make_mesh((4,), ("rows",), axis_types=(AxisType.Auto,))
+    return jax.make_mesh((4,), ("rows",), (AxisType.Auto,), devices=jax.devices("cpu"))
 
 
 def on_shards(function, out_specs):
@@ -455,7 +455,7 @@ def eager_calls(gp, g, t, y, rows):
 
 @pytest.mark.parametrize("guard", ["allow", "disallow"])
 def test_arrays_stay_on_their_device(guard):
-    device = jax.devices()[1]
+    device = jax.devices("cpu")[1]
     t, y, cov, rows = on_device_data(device)
     models = series_model(1.5, None), jc.Gaussian(np.zeros(3, np.float32), cov)
     models = jax.device_put(jax.tree.map(jnp.asarray, models), device)

@@ -79,7 +79,8 @@ MODES = ["explicit", "auto", "explicit, active", "auto, active"]
 
 @contextlib.contextmanager
 def spread(mode, *arrays):
-    mesh = jax.make_mesh((4,), ("rows",), (AxisType.Auto if "auto" in mode else AxisType.Explicit,))
+    kind = AxisType.Auto if "auto" in mode else AxisType.Explicit
+    mesh = jax.make_mesh((4,), ("rows",), (kind,), devices=jax.devices("cpu"))
     with jax.set_mesh(mesh) if "active" in mode else contextlib.nullcontext():
         yield [jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows"))) for x in arrays]
 
