@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from jaxcond.boundary.module import Stored, is_float
+from jaxcond.boundary.platform import platform_of, shaped_for
 
 T = TypeVar("T")
 SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
@@ -30,8 +31,8 @@ def working_dtype(dtype: DTypeLike) -> contextlib.AbstractContextManager[None]:
 
 
 def widest() -> np.dtype:
-    """Return the widest dtype that the device has."""
-    return SINGLE if jax.default_backend() == "tpu" else DOUBLE
+    """Return the widest dtype that the default device has."""
+    return SINGLE if platform_of(()) == "tpu" else DOUBLE
 
 
 def process_dtype() -> np.dtype:
@@ -49,7 +50,7 @@ class Dtypes(NamedTuple):
         if jax.enable_x64.value:
             return Dtypes(_promoted(leaves), _promoted(leaves))
         dtype = DOUBLE if eager and not any(_has(SINGLE, x) for x in leaves) else SINGLE
-        return Dtypes(min(dtype, widest()), dtype)
+        return Dtypes(dtype, dtype)
 
     @staticmethod
     def of_process(arguments: Sequence[PyTree], eager: bool) -> "Dtypes":
@@ -67,6 +68,12 @@ class Dtypes(NamedTuple):
     def x64(self) -> bool:
         return self.working == DOUBLE or jax.enable_x64.value
 
+    def device(self) -> contextlib.AbstractContextManager[object]:
+        """Return a context that sends float64 to the host's CPU, if the default device has none."""
+        if self.working > widest():
+            return jax.default_device(jax.local_devices(backend="cpu")[0])
+        return contextlib.nullcontext()
+
     def delivered(self, results: T) -> T:
         """With x64 off, return float64 results as NumPy arrays, which JAX would truncate."""
         if jax.enable_x64.value or self.result == SINGLE or isinstance(results, Stored):
@@ -76,7 +83,12 @@ class Dtypes(NamedTuple):
 
 def on_host(dtypes: Dtypes, function: Callable[..., T], *args: PyTree) -> T:
     """Run an algorithm that is steered from Python, under the same rules as a core."""
-    with jax.enable_x64(dtypes.x64), jax.transfer_guard("allow"), jax.debug_nans(False):
+    with (
+        jax.enable_x64(dtypes.x64),
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),
+        shaped_for(platform_of(jax.tree.leaves(args))),
+    ):
         results = cast(function(*cast(args, dtypes.working)), dtypes.result)
     return dtypes.delivered(results)
 

@@ -13,6 +13,7 @@ from jaxtyping import Array, PyTree
 from jaxcond.boundary.batches import Resizing
 from jaxcond.boundary.module import Module, Stored, spoilt
 from jaxcond.boundary.padding import unpadded
+from jaxcond.boundary.platform import platform_of, shaped_for
 from jaxcond.boundary.precision import Dtypes, cast
 from jaxcond.boundary.resources import make_room_for_a_program, within_memory
 from jaxcond.boundary.sealed import Seal, sealed
@@ -44,6 +45,7 @@ class _Call(NamedTuple):
     tree: Any
     constants: tuple[Any, ...]  # the leaves that are not arrays or floats, with None for those
     dtypes: Dtypes
+    platform: str | None  # None if the call is traced, and so may be lowered for any
 
     def arguments(self, arrays: tuple[Array, ...]) -> tuple[PyTree, ...]:
         numbers = iter(cast(arrays, self.dtypes.working))
@@ -143,9 +145,10 @@ def _call(compiled: Any, process: bool, arguments: list[PyTree], traced: bool = 
     arrays = [x for x, constant in zip(leaves, constants, strict=True) if constant is None]
     eager = not traced and is_eager(arrays)
     dtypes = Dtypes.of_process(arguments, eager) if process else Dtypes.of_algebra(arrays, eager)
-    call, caller_has_x64 = _Call(tree, constants, dtypes), jax.enable_x64.value
+    caller_has_x64 = jax.enable_x64.value
     arrays = arrays if dtypes.x64 == caller_has_x64 else list(map(unseen, arrays))
-    with jax.enable_x64(dtypes.x64):
+    with jax.enable_x64(dtypes.x64), dtypes.device():
+        call = _Call(tree, constants, dtypes, platform_of(arrays) if eager else None)
         if not eager:
             return compiled(call, "traced" if caller_has_x64 == dtypes.x64 else "wide", *arrays)
         with jax.debug_nans(False):  # bad input raises below, with its cause
@@ -177,7 +180,7 @@ def _run(
         return _rounded(spoilt(value, failed(status), core_ndim), call.dtypes)
 
     seal = Seal(jax.enable_x64.value, lasting=mode == "wide")
-    with _mesh_of(arrays), seal.entered():
+    with _mesh_of(arrays), seal.entered(), shaped_for(call.platform):
         if mode in ("quick", "careful"):
             return within_memory(evaluate, *arrays)
         # With x64 off, a float64 array such as a posterior's cannot enter a float32 program.

@@ -177,7 +177,9 @@ class Loss(Module):
         # A few points are enough, and all of them would cost as much as a linear-time likelihood.
         X = lax.slice_in_dim(X, 0, len(X), 1 + len(X) // 64)
         noise, signal = at_points(gp.noise, X), gp.kernel.diagonal(X)
-        ratio = jnp.where(noise > 0, signal / jnp.where(noise > 0, noise, 1), 0)
+        # The quotient's derivative squares the noise, which may leave float32's range.
+        unit = lax.stop_gradient(jnp.where(noise > 0, noise, 1))
+        ratio = jnp.where(noise > 0, signal / unit / jnp.where(noise > 0, noise / unit, 1), 0)
         return jnp.log(least_noise_share(gp, self.rows) * ratio.max() + epsilon(X.dtype))
 
     def excess(self, point: Vector) -> Array:

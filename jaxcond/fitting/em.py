@@ -94,7 +94,7 @@ class FullCovariance:
     def improve(
         self, table: Table, start: _Point, prior_rows: float, steps: int, bar: tqdm, rough: bool
     ) -> Run:
-        size, dtype, rows = len(table.scale), table.scale.dtype, max(table.rows, 1)
+        size, dtype, rows = len(table.scale), table.dtype, max(table.rows, 1)
         shrinkage = prior_rows / (rows + prior_rows)
 
         def evaluate(point: _Point) -> tuple[float, np.ndarray]:
@@ -124,7 +124,7 @@ class FullCovariance:
             )
 
     def check_maximum(self, table: Table, point: _Point) -> None:
-        thin = _columns_under(least_fitted_share(table.scale.dtype), point)
+        thin = _columns_under(least_fitted_share(table.dtype), point)
         # Any few rows lie in some plane. Only a plane that many rows share is a fact of the data.
         if thin.any() and table.rows_with(thin) <= thin.sum():
             raise ValueError(
@@ -133,7 +133,7 @@ class FullCovariance:
             )
 
     def notes(self, table: Table, point: _Point) -> list[str]:
-        notes, floor = [], variance_floor(len(table.scale), table.scale.dtype)
+        notes, floor = [], variance_floor(len(table.scale), table.dtype)
         if (flat := _columns_under(floor, point)).any():
             notes.append(
                 f"The columns {table.named(flat)} obey an exact linear relation. Its variance is "
@@ -154,7 +154,7 @@ def variance_floor(size: int, dtype: DTypeLike) -> float:
 
 def _em_step(table: Table, point: _Point) -> tuple[float, np.ndarray]:
     """Return the loss, and the moments of the table as imputed."""
-    mean, cov, dtype = point.moments[0], point.moments[1:], table.scale.dtype
+    mean, cov, dtype = point.moments[0], point.moments[1:], table.dtype
     rows, expected_steps = max(table.rows, 1), max(USUAL_STEPS, 2 * next(table.steps))
     large = len(cov) > 2 and expected_steps * rows * cov.size >= MIN_SUBSET_ENTRIES
     subsets = large and inverts_safely(np.diag(cov), point.vectors**2 @ (1 / point.values), dtype)

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from jaxcond.boundary import is_eager
 from jaxcond.boundary.labels import Labels, matched_points, names_in
-from jaxcond.boundary.precision import Dtypes, on_host
+from jaxcond.boundary.precision import Dtypes, on_host, widest
 from jaxcond.fitting.em import FullCovariance
 from jaxcond.fitting.factors import Factors
 from jaxcond.fitting.family import Family
@@ -81,15 +81,15 @@ def fit_table(
         raise ValueError(f'`shrinkage` must be a number from 0 to 1 or "auto", not {shrinkage!r}.')
     family = FullCovariance() if rank is None else Factors(rank)
     with progress_bar(progress) as bar:
-        run = functools.partial(_fit, names_in(labels), family, shrinkage, steps, bar)
-        found = on_host(Dtypes.of_algebra([table], eager=True), run, table)
+        dtypes = Dtypes.of_algebra([table], eager=True)
+        dtypes = dtypes._replace(working=min(dtypes.working, widest()))
+        read = functools.partial(Table, table, names_in(labels), dtypes.working)
+        found = on_host(dtypes, lambda: _fit(read(), family, shrinkage, steps, bar))
     return found._replace(fit=found.fit.replace(model=found.fit.model.replace(labels=labels)))
 
 
-def _fit(
-    names: Any, family: Family, shrinkage: Shrinkage, steps: int, bar: tqdm, values: Any
-) -> TableFit:
-    table, notes, unshrunk = Table(values, names), [], shrinkage == 0
+def _fit(table: Table, family: Family, shrinkage: Shrinkage, steps: int, bar: tqdm) -> TableFit:
+    notes, unshrunk = [], shrinkage == 0
     if unshrunk:
         family.check_rows(table)
     if shrinkage == "auto":

@@ -16,6 +16,7 @@ from jaxcond.gp.model import GP, Rows, noise_of
 from jaxcond.gp.solvers.exact import MAX_MISFIT
 from jaxcond.linalg.sweep import tiling
 from jaxcond.linalg.tolerances import resolution
+from jaxcond.linalg.tuning import CPU
 
 # The noise is held this factor above the least that the factorisation resolves.
 NOISE_MARGIN = 10
@@ -29,7 +30,8 @@ NEGLIGIBLE_SHARE = MAX_MISFIT**2 / 10
 def least_noise_share(gp: GP, rows: Rows) -> float:
     """Return the least noise that a fit works with, as a share of the kernel's variance."""
     size, dtype = len(rows.X), rows.X.dtype
-    tiled = dtype == np.float64 and not gp.solver.has_linear_cost and tiling(size)[0] > 1
+    # A CPU has the smallest tiles, and a fit must not depend on the platform.
+    tiled = dtype == np.float64 and not gp.solver.has_linear_cost and tiling(size, CPU)[0] > 1
     return NOISE_MARGIN * (TILED_MARGIN if tiled else 1) * resolution(size, dtype)
 
 

@@ -27,7 +27,7 @@ from jaxcond.gp.means import frame_of
 from jaxcond.gp.model import GP, Rows, ready, to_data
 from jaxcond.gp.solvers import Exact
 from jaxcond.linalg.rows import chunked_under_vmap
-from jaxcond.linalg.tuning import block_rows, tuning
+from jaxcond.linalg.tuning import Block
 
 # Up to this many points, the run from the given values and several optima get all the data.
 MAX_THOROUGH_ROWS = 1500
@@ -183,8 +183,7 @@ def traced_fit(task: Task, gp: GP, rows: Rows) -> Checked[Fit]:
     _, status = to_data(gp, rows, task.given, frame_of(rows.X, rows.y))
     task, gp, rows, repeats = task.posed(gp, rows)
     entries = len(rows.y) * (LINEAR_ENTRIES if gp.solver.has_linear_cost else len(rows.y))
-    chunk = 1 if tuning().loops_are_cheap else block_rows(entries)
-    fit, best, excess = chunked_under_vmap(run, chunk)(gp, rows)
+    fit, best, excess = chunked_under_vmap(run, Block(entries, rows.X.dtype))(gp, rows)
     status += check(jnp.isnan(rows.y).all(), NO_TARGETS) + repeats
     status += check(jnp.isnan(fit.log_likelihood), NO_START) + task.check_run(best, excess)
     return fit.replace(converged=fit.converged & ~failed(status)), status

@@ -15,6 +15,7 @@ from jaxcond.gp.means import PerOutput, Trend, at_points, average
 from jaxcond.gp.model import GP, Rows
 from jaxcond.kernels.base import Kernel, Points, Product, Sum
 from jaxcond.kernels.nonstationary import Coregional, find_outputs
+from jaxcond.linalg.tolerances import power_of_two
 from jaxcond.parameters import Parameter, parameters
 
 # Zero is far from a column beyond this many standard deviations: further than the column is wide.
@@ -109,7 +110,9 @@ def extent_of(X: Points, y: Float[Array, " n"]) -> tuple[Array, Array, Array]:
     """Return each column's mean and standard deviation, and whether it lies far from zero."""
     present = ~jnp.isnan(y)[:, None]
     middle = average(X, present)
-    deviation = jnp.where(jnp.ptp(X, 0) > 0, jnp.sqrt(average((X - middle[None]) ** 2, present)), 0)
+    unit = power_of_two(jnp.ptp(X, 0))  # in which a sum of squares cannot overflow
+    deviation = unit * jnp.sqrt(average(((X - middle[None]) / unit[None]) ** 2, present))
+    deviation = jnp.where(jnp.ptp(X, 0) > 0, deviation, 0)
     return middle, deviation, (deviation > 0) & (abs(middle) > FAR * deviation)
 
 

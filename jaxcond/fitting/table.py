@@ -15,13 +15,14 @@ from jaxcond.boundary.labels import brief
 from jaxcond.boundary.padding import is_spread, padded_size
 from jaxcond.linalg.products import gram_of
 from jaxcond.linalg.sharding import Shards, sum_shards
-from jaxcond.linalg.tuning import block_rows
+from jaxcond.linalg.tuning import Block
 
 
 class Table:
     """Chunks of one size, so that tables of any length share compiled code.
 
     Attributes:
+        dtype: Of the chunks. A wider table is centred and scaled before it is rounded to this.
         counts: The number of values in each column.
         centre: Their mean.
         scale: Their standard deviation, which is zero in a constant column.
@@ -30,24 +31,34 @@ class Table:
         steps: Counts the steps of all the fits to this table and its parts.
     """
 
-    def __init__(self, table: Any, names: Any) -> None:
-        self.chunks: list[Any] = [table] if is_spread(table) else _chunks(np.asarray(table))
+    def __init__(self, table: Any, names: Any, dtype: np.dtype) -> None:
+        self.dtype, self.steps = dtype, itertools.count(1)
+        self.names = names or range(table.shape[1])
+        origin, unit = np.zeros((), dtype), np.ones((), dtype)
+        if is_spread(table):
+            self.chunks: list[Any] = [table.astype(dtype)]
+        else:
+            table = np.asarray(table)
+            if table.dtype > dtype:
+                origin, unit = _frame(table)
+                table = (table - origin) / unit
+            self.chunks = _chunks(table.astype(dtype, copy=False))
         counts, sums, low, high = np.stack([_summary(chunk) for chunk in self.chunks], 1)
         self.counts, low, high = counts.sum(0), low.min(0), high.max(0)
-        self.names, self.steps = names or range(len(low)), itertools.count(1)
         faults = {"has no values": self.counts == 0, "holds infinity": np.isinf(high - low)}
         for cause, bad in faults.items():
             if bad.any():
                 column = self.names[bad.argmax()]
                 raise ValueError(f"Column {column!r} {cause}. Drop it or mend it.")
         self.linked, self.chosen = high > low, np.ones(len(self.chunks[0]), bool)
-        self.centre = np.where(self.linked, sums.sum(0) / self.counts, low)
-        self.scale = high - low  # a first scale, in which squares cannot overflow
-        self.scale = self.scale * np.sqrt(self.total(_squares) / self.counts)
+        self._centre = np.where(self.linked, sums.sum(0) / self.counts, low)
+        self._scale = high - low  # a first scale, in which squares cannot overflow
+        self._scale = self._scale * np.sqrt(self.total(_squares) / self.counts)
+        self.centre, self.scale = origin + unit * self._centre, unit * self._scale
 
     def total(self, function: Callable[..., Any], *args: Any) -> Any:
         """Add up `function(standardised rows, *args)` over the chunks."""
-        reading = self.chosen, self.centre, np.where(self.linked, self.scale, np.nan)
+        reading = self.chosen, self._centre, np.where(self.linked, self._scale, np.nan)
         parts = (_apply(function, chunk, *reading, *args) for chunk in self.chunks)
         add = functools.partial(jax.tree.map, np.add)
         return functools.reduce(add, map(jax.device_get, parts))
@@ -83,9 +94,16 @@ class Table:
         return self.counts @ np.log(np.where(self.scale > 0, self.scale, 1))
 
 
+def _frame(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the middle and the width of each column, in which rounding keeps most digits."""
+    low, high = np.fmin.reduce(table), np.fmax.reduce(table)
+    low, high = (np.where(np.isfinite(x), x, 0) for x in (low, high))
+    return (low + high) / 2, np.where(high > low, high - low, 1)
+
+
 def _chunks(table: np.ndarray) -> list[Array]:
     """Cut the table into chunks on the device, and fill the last one up with empty rows."""
-    size = min(padded_size(len(table), 32), block_rows(table.shape[1], at_least=64))
+    size = min(padded_size(len(table), 32), Block(table.shape[1], table.dtype, at_least=64).rows())
     *full, last = (table[start : start + size] for start in range(0, len(table), size))
     last = np.pad(last, [(0, size - len(last)), (0, 0)], constant_values=np.nan)
     return jax.device_put([*full, last])

@@ -24,15 +24,11 @@ from jaxcond.boundary.padding import CUBIC_RUNGS, LINEAR_RUNGS, padded
 from jaxcond.boundary.tables import Names, check_same_rows, index_of
 from jaxcond.gaussian.linear import check_noise
 from jaxcond.gp.means import Frame, Trend, Weighted, as_mean, at_points, prior_mean
+from jaxcond.gp.rounding import check_rounding, way_to_float64
 from jaxcond.gp.solvers import Solver, choose_solver
 from jaxcond.gp.solvers.base import Data
-from jaxcond.kernels.base import Kernel, Points, inverse_lengths
-from jaxcond.linalg.tolerances import epsilon
+from jaxcond.kernels.base import Kernel, Points
 from jaxcond.parameters import check_parameters
-
-# Inputs may be rounded by this share of a lengthscale.
-MAX_INPUT_ROUNDING = 0.01
-FLOAT32_REMEDY = "Outside `working_dtype`, a device that has float64 computes in that."
 
 
 @with_labels
@@ -170,15 +166,7 @@ def check_points(kernel: Kernel, X: Points, given: np.dtype, frame: Frame) -> St
         "Only `y` may have gaps.",
     )
     status += kernel.check_domain(kernel.columns(X))
-    if np.float32 not in (given, X.dtype):
-        return status
-    as_rounded = X + frame.origin.X if frame.origin and given == np.float32 else X
-    rounding = epsilon(np.float32) / 2 * jnp.max(abs(as_rounded), 0, initial=0)
-    return status + check(
-        jnp.any(rounding * inverse_lengths(kernel, X) > MAX_INPUT_ROUNDING),
-        "In float32, the inputs are rounded by over 1% of a lengthscale. Centre them, or keep them "
-        "in float64: with x64 off, `jit` rounds a NumPy argument, but not one that it closes over.",
-    )
+    return status + check_rounding(kernel, X, given, frame)
 
 
 def noise_of(gp: GP, rows: Rows) -> Float[Array, " n"]:
@@ -211,6 +199,5 @@ def check_resolved(unresolved: Bool[Array, ""], dtype: np.dtype) -> Status:
         f"The noise is too small for {dtype.name} to resolve: the covariance of the data is "
         "singular to rounding, or the kernel is not positive definite. Raise the noise, or drop "
         "repeated inputs. An exact solver's posterior takes a noise of 0."
-        + f" {FLOAT32_REMEDY}"
-        * (dtype == np.float32),
+        + (f" {way_to_float64()}" if dtype == np.float32 else ""),
     )

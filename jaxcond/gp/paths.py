@@ -20,7 +20,7 @@ from jaxcond.gp.waves import Waves, draw_prior
 from jaxcond.kernels.base import Points
 from jaxcond.linalg.products import matmul
 from jaxcond.linalg.rows import scan_rows
-from jaxcond.linalg.tuning import block_rows
+from jaxcond.linalg.tuning import Block
 
 
 class Paths(Conditioned):
@@ -50,7 +50,7 @@ class Paths(Conditioned):
             return matmul(self.gp.kernel.matrix(X, self.points), self.weights)
 
         known, basis = prior_mean(self.gp, self.frame, X)
-        values = scan_rows(correction, (X,), block_rows(len(self.points)))
+        values = scan_rows(correction, (X,), Block(len(self.points), X.dtype))
         values += self.prior(X - self.frame.centre) + matmul(basis, self.coefficients)
         status = check_intact(self.weights) + check_points(self.gp.kernel, X, given, self.frame)
         return values + known[:, None], status

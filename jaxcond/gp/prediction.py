@@ -20,7 +20,6 @@ from jaxcond.gaussian.linear import check_noise
 from jaxcond.gp.centring import about, restored
 from jaxcond.gp.means import Frame, at_points, prior_mean
 from jaxcond.gp.model import (
-    FLOAT32_REMEDY,
     GP,
     as_point_noise,
     check_points,
@@ -29,6 +28,7 @@ from jaxcond.gp.model import (
     to_data,
 )
 from jaxcond.gp.posterior import Posterior, check_intact
+from jaxcond.gp.rounding import way_to_float64
 from jaxcond.gp.solvers.base import Predictor
 from jaxcond.kernels.base import Points
 from jaxcond.linalg.attach import with_value
@@ -190,7 +190,7 @@ def _check_queries(state: Predicted, X: Points, given: np.dtype, noise: Array) -
     rough = predictor.share < rank_tolerance(min(predictor.terms, 8), X.dtype)
     rough |= epsilon(X.dtype) * predictor.cancellation(kernel, frame.spread) > MAX_MEAN_ROUNDING
     return status + check(
-        rough, f"The posterior's noise is too small for a prediction in float32. {FLOAT32_REMEDY}"
+        rough, f"The posterior's noise is too small for a prediction in float32. {way_to_float64()}"
     )
 
 

@@ -9,7 +9,7 @@ from jaxcond.boundary import Module
 from jaxcond.kernels.base import Kernel, Point, Points, fourier_features
 from jaxcond.linalg.products import einsum
 from jaxcond.linalg.rows import scan_rows
-from jaxcond.linalg.tuning import block_rows
+from jaxcond.linalg.tuning import Block
 
 # Paths that share frequencies share their error too, and separate ones cost more cosines.
 MAX_FREQUENCY_SETS = 16
@@ -29,7 +29,7 @@ class Waves(Module):
             values = jnp.add(*(einsum("snw,swp->nsp", *each) for each in waves))
             return jax.lax.collapse(values, 1)[:, : self.count]
 
-        return scan_rows(on_chunk, (X,), block_rows(self.frequencies[..., 0].size, at_least=16))
+        return scan_rows(on_chunk, (X,), Block(self.frequencies[..., 0].size, X.dtype, at_least=16))
 
 
 def draw_prior(key: PRNGKeyArray, kernel: Kernel, count: int, waves: int, like: Point) -> Waves:

@@ -12,6 +12,7 @@ from jaxcond.linalg.lanes import total
 from jaxcond.linalg.products import matmul
 from jaxcond.linalg.rows import one_kernel
 from jaxcond.linalg.tolerances import epsilon
+from jaxcond.linalg.tuning import by_platform, tuning
 
 # This many columns at a time make a chain of additions, which fuses into one vectorised loop.
 UNROLLED_COLUMNS = 16
@@ -29,8 +30,21 @@ def squared_distances(
     In float64 the derivative comes from the expanded square, which is a matrix product. A `cusped`
     kernel divides it by the distance, and so magnifies its rounding.
     """
-    if min(len(X1), len(X2)) < MIN_PRODUCT_POINTS or len(weights) < MIN_PRODUCT_COLUMNS:
-        return _by_subtraction(X1.T, X2.T, weights)
+    small = min(len(X1), len(X2)) < MIN_PRODUCT_POINTS or len(weights) < MIN_PRODUCT_COLUMNS
+
+    def is_plain() -> bool:
+        # A GPU fuses the derivative of a few differences, and would wait at the product's branch.
+        return small or (len(weights) <= UNROLLED_COLUMNS and not tuning().branches_are_cheap)
+
+    def run(plain: bool) -> Array:
+        if plain:
+            return _by_subtraction(X1.T, X2.T, weights)
+        return _with_product(X1, X2, weights, cusped)
+
+    return by_platform(is_plain, run)
+
+
+def _with_product(X1: Points, X2: Points, weights: Array, cusped: bool) -> Array:
     X1_fixed, X2_fixed, fixed = lax.stop_gradient((X1, X2, weights))
     transposed = one_kernel(jnp.transpose)(X2_fixed)
     value = _by_subtraction(X1_fixed.T, transposed, fixed)

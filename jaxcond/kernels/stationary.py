@@ -16,6 +16,7 @@ from jaxcond.kernels.base import Kernel, Point, Points, Shape, Spectrum
 from jaxcond.kernels.distance import squared_distances
 from jaxcond.kernels.markov import Markov
 from jaxcond.linalg.lanes import total
+from jaxcond.linalg.tolerances import power_of_two
 from jaxcond.parameters import positive
 
 
@@ -70,10 +71,13 @@ class Radial(Kernel):
         return self.table(x1[None], x2[None])[0, 0]
 
     def table(self, X1: Points, X2: Points) -> Array:
-        weights = per_column(self.lengthscale, "lengthscale", X1.shape[1]) ** -2
+        lengths = per_column(self.lengthscale, "lengthscale", X1.shape[1])
+        if X1.dtype == jnp.float32:  # whose range cannot hold the derivatives, for nanoseconds
+            unit = power_of_two(lengths)
+            X1, X2, lengths = X1 / unit, X2 / unit, lengths / unit
         if jnp.size(self.variance) != 1:
             raise ValueError(f"`variance` must be one number, not {jnp.size(self.variance)}.")
-        squared = squared_distances(X1, X2, weights, self.cusped)
+        squared = squared_distances(X1, X2, lengths**-2, self.cusped)
         return jnp.reshape(self.variance, ()) * self.profile(squared)
 
     def _frequencies(

@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array, PyTree
 
+from jaxcond.boundary.platform import shaped_for
 from jaxcond.linalg.sharding import on_shards
 
 
@@ -26,7 +27,7 @@ class Broadcasting:
     has length one there, so a result that depends only on shared arguments stays shared.
 
     This is a primitive, not a `custom_vmap`, for two reasons: reverse mode passes through it, and
-    the function is traced once, for the final shapes, instead of once for each transform.
+    the function is traced once, for the final shapes and platform, and not for each transform.
     """
 
     function: Callable[..., PyTree]
@@ -46,8 +47,9 @@ class Broadcasting:
         )
 
 
-def _evaluate(*leaves: Array, call: Broadcasting, tree: PyTreeDef) -> list[Array]:
-    return on_shards(call.flat(call.function, tree), call.flat(call.outline, tree), leaves)
+def _evaluate(platform: str, *leaves: Array, call: Broadcasting, tree: PyTreeDef) -> list[Array]:
+    with shaped_for(platform):
+        return on_shards(call.flat(call.function, tree), call.flat(call.outline, tree), leaves)
 
 
 def _types(*types: ShapedArray, call: Broadcasting, tree: PyTreeDef) -> list[ShapedArray]:
@@ -84,11 +86,12 @@ def _differentiate(
 
 _primitive = Primitive("jaxcond_broadcasting")
 _primitive.multiple_results = True
-_primitive.def_impl(jax.jit(_evaluate, static_argnames=("call", "tree")))
+_primitive.def_impl(jax.jit(_primitive.bind, static_argnames=("call", "tree")))
 _primitive.def_abstract_eval(_types)
 batching.fancy_primitive_batchers[_primitive] = _batch
 ad.primitive_jvps[_primitive] = _differentiate
-mlir.register_lowering(_primitive, mlir.lower_fun(_evaluate, multiple_results=True))
+mlir.register_lowering(_primitive, mlir.lower_fun(functools.partial(_evaluate, "cpu")), "cpu")
+mlir.register_lowering(_primitive, mlir.lower_fun(functools.partial(_evaluate, "gpu")))
 
 
 def with_batch_rank(array: Array, core_ndim: int, rank: int) -> Array:

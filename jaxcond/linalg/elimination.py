@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxcond.linalg.batching import Broadcasting, with_batch_rank, with_core
 from jaxcond.linalg.factoring import PER_RESIDUAL, Request, Results, eliminate_rows, no_faults
-from jaxcond.linalg.indices import Blocks, Indices
+from jaxcond.linalg.indices import Blocks, Indices, in_order
 from jaxcond.linalg.lapack import with_slack
 from jaxcond.linalg.products import (
     einsum,
@@ -148,12 +148,7 @@ def _share_blocks(matrix: Array, blocks: Blocks) -> tuple[Array, Blocks]:
     arrays = jax.tree.leaves(blocks)
     if all(math.prod(x.shape[:-1]) == 1 for x in arrays):
         return matrix, jax.tree.map(lambda x: x.reshape(x.shape[-1]), blocks)
-    batch = jnp.broadcast_shapes(*(x.shape[:-1] for x in arrays))
-    order = jnp.concatenate([jnp.broadcast_to(x.positions(), (*batch, len(x))) for x in blocks], -1)
-    matrix = jnp.take_along_axis(matrix, order[..., :, None], -2, mode="clip")
-    matrix = jnp.take_along_axis(matrix, order[..., None, :], -1, mode="clip")
-    count = len(blocks[0])
-    return matrix, (Indices.between(0, count), Indices.between(count, order.shape[-1]))
+    return in_order(matrix, blocks)
 
 
 def _eliminate_jvp(request: Request, primals: PyTree, tangents: PyTree) -> tuple[Results, Results]:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from jaxcond.branching import nan_where
 from jaxcond.linalg.factor import Factorization
 from jaxcond.linalg.indices import Blocks, blocks_of
-from jaxcond.linalg.lanes import Lanes
+from jaxcond.linalg.lanes import Lanes, Threads
 from jaxcond.linalg.lapack import Lapack
 from jaxcond.linalg.pivoted import Pivoted, Rounding
 from jaxcond.linalg.products import diagonal, symmetrize
@@ -62,7 +62,8 @@ def eliminate_rows(
     if request.flag_doubt:
         return results | {"fault": doubtful.astype(jnp.int8) * jnp.int8(Fault.DOUBTFUL)}
     careful = functools.partial(_careful, wanted, blocks)
-    return redo_rows(careful, (matrix, residual, centre), results, doubtful, careful_rows(size))
+    chunk = careful_rows(size, matrix.dtype)
+    return redo_rows(careful, (matrix, residual, centre), results, doubtful, chunk)
 
 
 def _method(rows: int, pivots: int, width: int, wanted: frozenset[str]) -> type[Lanes | Lapack]:
@@ -70,7 +71,9 @@ def _method(rows: int, pivots: int, width: int, wanted: frozenset[str]) -> type[
     if wanted & {"inverse", "inverse_root", "gain"}:  # these unroll to half as much code again
         limit = limit * 4 // 5
     fits = 0 < pivots <= limit and width <= 3 * limit
-    return Lanes if fits and rows >= MIN_LANE_ROWS else Lapack
+    if not fits or rows < MIN_LANE_ROWS:
+        return Lapack
+    return Threads if pivots * width**2 <= tuning().max_thread_work else Lanes
 
 
 def _formulas(

@@ -3,10 +3,11 @@
 import functools
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxcond.boundary import Module
 
@@ -58,3 +59,14 @@ def blocks_of(matrix: Array, split: Blocks, axis: int, average: bool = False) ->
     if not average:
         return [block(*pair) for pair in pairs]
     return [(block(*pair) + block(*pair[::-1]).swapaxes(axis, axis + 1)) / 2 for pair in pairs]
+
+
+def in_order(matrix: Float[Array, "*#batch d d"], split: Blocks) -> tuple[Array, Blocks]:
+    """Reorder each matrix so that both sets of coordinates, which may be batched, are slices."""
+    own = (x.shape[:-1] for x in jax.tree.leaves(split))
+    batch = jnp.broadcast_shapes((1,) * (matrix.ndim - 2), *own)
+    order = jnp.concatenate([jnp.broadcast_to(x.positions(), (*batch, len(x))) for x in split], -1)
+    matrix = jnp.take_along_axis(matrix, order[..., :, None], -2, mode="clip")
+    matrix = jnp.take_along_axis(matrix, order[..., None, :], -1, mode="clip")
+    count = len(split[0])
+    return matrix, (Indices.between(0, count), Indices.between(count, order.shape[-1]))

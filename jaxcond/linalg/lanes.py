@@ -7,18 +7,20 @@ elementwise. Each step ends in a division, which stops XLA from recomputing it i
 import functools
 import operator
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
+from jaxcond.linalg.entrywise import entrywise
 from jaxcond.linalg.factor import Factorization
-from jaxcond.linalg.indices import Blocks, blocks_of
+from jaxcond.linalg.indices import Blocks, blocks_of, in_order
 from jaxcond.linalg.rows import RowFunction, map_rows, one_kernel
 from jaxcond.linalg.tolerances import MAX_ASYMMETRY, negative_tolerance
-from jaxcond.linalg.tuning import chunk_rows
+from jaxcond.linalg.tuning import lane_rows
 
 Whitened = list[Float[Array, "vectors batch"]]  # one array for each coordinate
 Term = TypeVar("Term")
@@ -68,7 +70,7 @@ class Lanes(Factorization[Whitened]):
             return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), results)
 
         def loop(shared: PyTree, *rows: Array) -> PyTree:
-            chunk = chunk_rows((matrix.size + residual.size) // len(matrix))
+            chunk = lane_rows((matrix.size + residual.size) // len(matrix), matrix.dtype)
             return map_rows(functools.partial(on_chunk, shared), rows, chunk)
 
         return one_kernel(loop)(shared, matrix, residual)
@@ -121,14 +123,15 @@ class Lanes(Factorization[Whitened]):
     def finish(self, whitened: Whitened) -> Array:
         return jnp.stack(self._substitute(whitened, range(len(whitened))[::-1]), axis=1)
 
-    def identity(self) -> Array:
-        return jnp.eye(len(self.columns), dtype=self.variance.dtype)[:, :, None]
+    def identity(self) -> Any:
+        return np.eye(len(self.columns), dtype=self.variance.dtype)[:, :, None]
 
     def inverse_root(self) -> Array:
         return jnp.stack(self.whiten(self.identity()), axis=1)
 
     def root(self) -> Array:
-        return jnp.stack([jnp.pad(c, ((j, 0), (0, 0))) for j, c in enumerate(self.columns)], 1)
+        zeros = jnp.zeros_like(self.variance)
+        return jnp.stack([jnp.concatenate([zeros[:j], c]) for j, c in enumerate(self.columns)], 1)
 
     def pivots(self) -> Array:
         return jnp.concatenate([self.lower[j, j] for j in range(len(self.columns))])
@@ -138,3 +141,22 @@ class Lanes(Factorization[Whitened]):
         pivots = [self.lower[j, j][0] for j in range(len(self.columns))]
         pairs = (functools.reduce(lax.mul, pivots[j : j + 2]) for j in range(0, len(pivots), 2))
         return 2 * total(map(jnp.log, pairs))
+
+
+class Threads(Lanes):
+    """The same steps, with each matrix in the registers of one of an accelerator's threads."""
+
+    @staticmethod
+    def map(function: RowFunction, shared: PyTree, matrix: Array, residual: Array) -> PyTree:
+        def on_member(split: Blocks, *arrays: Array) -> PyTree:
+            results = function(split, *(x[..., None] for x in arrays))
+            return jax.tree.map(lambda x: x[..., 0], results)
+
+        def on_chunk(matrix: Array, residual: Array) -> PyTree:
+            matrix, split = (
+                in_order(matrix, shared) if jax.tree.leaves(shared) else (matrix, shared)
+            )
+            return entrywise(functools.partial(on_member, split), matrix, residual)
+
+        chunk = lane_rows((matrix.size + residual.size) // len(matrix), matrix.dtype)
+        return map_rows(on_chunk, (matrix, residual), chunk)

@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, PyTree
 from jaxcond.linalg.factor import Factorization
 from jaxcond.linalg.indices import Blocks, blocks_of
 from jaxcond.linalg.products import diagonal, diagonal_matrix, einsum, matmul, symmetrize
-from jaxcond.linalg.rows import RowFunction, balanced, map_rows
+from jaxcond.linalg.rows import RowFunction, map_rows
 from jaxcond.linalg.tolerances import MAX_ASYMMETRY, epsilon, negative_tolerance
-from jaxcond.linalg.tuning import block_rows
+from jaxcond.linalg.tuning import Block, tuning
 
 # From this size on, testing for exact symmetry is cheaper than averaging with the transpose.
 MIN_PROBED_SIZE = 32
@@ -51,8 +51,8 @@ class Lapack(Factorization[Array]):
     def map(function: RowFunction, shared: PyTree, matrix: Array, residual: Array) -> PyTree:
         """Call `function` on chunks in the working layout. Outside it, the batch axis is first."""
         entries = (matrix.size + residual.size) // max(1, len(matrix))
-        chunk = balanced(len(matrix), block_rows(entries))
-        return map_rows(functools.partial(function, shared), (matrix, residual), chunk)
+        block = Block(entries, matrix.dtype)
+        return map_rows(functools.partial(function, shared), (matrix, residual), block)
 
     diagonal = staticmethod(diagonal)
 
@@ -75,7 +75,7 @@ class Lapack(Factorization[Array]):
             a, b, c = blocks_of(matrix, split, 1)
             return [a, b, symmetrize(c)], jnp.ones(len(matrix), bool)
 
-        if size < MIN_PROBED_SIZE:
+        if size < MIN_PROBED_SIZE or not tuning().branches_are_cheap:
             return averaged()
         # Reading a transpose is slow, and two products with a random vector show if that is needed.
         probe = weight * np.random.default_rng(0).uniform(-1, 1, (1, size)).astype(matrix.dtype)

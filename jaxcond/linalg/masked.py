@@ -15,9 +15,9 @@ from jaxcond.linalg.elimination import eliminate, zero_tangent
 from jaxcond.linalg.factoring import Request, Results, no_faults
 from jaxcond.linalg.indices import Blocks, Indices
 from jaxcond.linalg.products import diagonal, matvec, pad_with_identity, symmetrize
-from jaxcond.linalg.rows import RowFunction, balanced, map_rows, scan_rows
+from jaxcond.linalg.rows import RowFunction, map_rows, scan_rows
 from jaxcond.linalg.subsets import Tables, by_subsets, inverts_safely
-from jaxcond.linalg.tuning import block_rows
+from jaxcond.linalg.tuning import Block
 from jaxcond.linalg.validity import Fault
 
 # Below this many entries in all the padded matrices, the subset route does not repay compiling it.
@@ -123,7 +123,7 @@ def _eliminate_batch(
     )
 
     def padded() -> Results:
-        chunk = block_rows(size * size, at_least=16)
+        chunk = Block(size * size, matrix.dtype, at_least=16)
         if shared:
             return chunk_loop(functools.partial(_padded, request, matrix), rows, chunk)
         return chunk_loop(functools.partial(_padded, request), (matrix, *rows), chunk)
@@ -139,7 +139,7 @@ def _eliminate_batch(
 
         def subsets() -> Results:
             on_block = functools.partial(_by_subsets, wanted, chunk_loop, tables)
-            return block_loop(on_block, rows, balanced(count, block_rows(size, 512)))
+            return block_loop(on_block, rows, Block(size, matrix.dtype, at_least=512))
 
         if flag_doubt:
             results = subsets()

@@ -9,8 +9,10 @@ from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.masked import DENSITY, side_by_side
 from jaxcond.linalg.products import gram_of, matmul, matvec
 from jaxcond.linalg.rows import scan_rows, sum_rows
-from jaxcond.linalg.subsets import Tables, by_subsets
-from jaxcond.linalg.tuning import block_rows, tuning
+from jaxcond.linalg.subsets import Tables, by_subsets, subset_rows
+from jaxcond.linalg.tuning import Block, by_platform
+
+SUMMED = DENSITY | {"weights", "inverse_sum"}
 
 
 class MaskedSums(NamedTuple):
@@ -36,17 +38,25 @@ def masked_sums(
         return (_by_subsets if subsets else _padded)(matrix, mask, jnp.where(mask, residual, 0))
 
     if not subsets:
-        return sum_rows(terms, (mask, residual), block_rows(size * size, at_least=16))
-    # Whole chunks, since a repeated row would be counted twice.
-    chunk = tuning().subset_rows
-    mask, residual = (jnp.pad(x, [(0, -len(x) % chunk), (0, 0)]) for x in (mask, residual))
-    return sum_rows(terms, (mask, residual), -(-block_rows(size) // chunk) * chunk)
+        return sum_rows(terms, (mask, residual), Block(size * size, matrix.dtype, at_least=16))
+
+    def in_whole_chunks(sizes: tuple[int, int]) -> MaskedSums:
+        """Pad with empty rows, since a repeated one would be counted twice."""
+        chunk, block = sizes
+        rows = tuple(jnp.pad(x, [(0, -len(x) % chunk), (0, 0)]) for x in (mask, residual))
+        return sum_rows(terms, rows, -(-block // chunk) * chunk)
+
+    def sizes() -> tuple[int, int]:
+        chunk = subset_rows(SUMMED, size, matrix.dtype)
+        return min(len(mask), chunk), Block(size, matrix.dtype).rows()
+
+    return by_platform(sizes, in_whole_chunks)
 
 
 def _by_subsets(matrix: Array, mask: Array, residual: Array) -> MaskedSums:
     whole = eliminate(matrix, ["log_determinant", "inverse_root"], assume_definite=True)
     tables = Tables(matrix, whole["inverse_root"], whole["log_determinant"])
-    results = by_subsets(DENSITY | {"weights", "inverse_sum"}, scan_rows, tables, mask, residual)
+    results = by_subsets(SUMMED, scan_rows, tables, mask, residual)
     excess = gram_of(results["weights"]) - results["inverse_sum"]
     return MaskedSums(
         results["log_determinant"].sum(),

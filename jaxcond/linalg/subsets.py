@@ -18,10 +18,12 @@ from jaxcond.linalg.factoring import Results
 from jaxcond.linalg.products import diagonal, gram_of, matmul, pad_with_identity
 from jaxcond.linalg.rows import RowFunction
 from jaxcond.linalg.tolerances import epsilon
-from jaxcond.linalg.tuning import tuning
+from jaxcond.linalg.tuning import Block, by_platform, tuning
 
 # The fraction of the dtype's digits that the inverse may cost before every row is factored whole.
 MAX_DIGITS_LOST = 0.35
+# Inverting the blocks holds about this many times the memory of solving with them.
+INVERSE_COPIES = 6
 
 
 class Tables(NamedTuple):
@@ -91,6 +93,13 @@ def by_subsets(
     return {name: formulas[name]() for name in sorted(wanted)}
 
 
+def subset_rows(wanted: frozenset[str], size: int, dtype: DTypeLike) -> int:
+    """Return how many rows are padded to one size. Room is kept for the widest, half of them."""
+    copies = INVERSE_COPIES if wanted & {"variance", "inverse_sum"} else 1
+    block = Block(copies * (size // 2) ** 2, dtype)
+    return min(tuning().subset_rows, block.rows(tuning().subset_bytes))
+
+
 def _solve_sorted(
     wanted: frozenset[str],
     loop: RowFunction,
@@ -113,8 +122,10 @@ def _solve_sorted(
         branches = [functools.partial(_solve, wanted, width) for width in widths]
         return lax.switch(branch, branches, tables, table, running, rhs)
 
-    results = loop(
-        on_chunk, tuple(_permute(x, order) for x in (table, running, rhs)), tuning().subset_rows
+    ordered = tuple(_permute(x, order) for x in (table, running, rhs))
+    results = by_platform(
+        lambda: min(rows, subset_rows(wanted, size, rhs.dtype)),
+        functools.partial(loop, on_chunk, ordered),
     )
     back = jnp.zeros_like(order).at[order].set(numbers, unique_indices=True)
     return {name: x if name == "inverse_sum" else _permute(x, back) for name, x in results.items()}

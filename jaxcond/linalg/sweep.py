@@ -16,7 +16,7 @@ from jaxcond.branching import largest
 from jaxcond.linalg.lapack import Lapack
 from jaxcond.linalg.products import diagonal, matmul, symmetrize
 from jaxcond.linalg.tolerances import epsilon
-from jaxcond.linalg.tuning import tuning
+from jaxcond.linalg.tuning import Tuning, by_platform, tuning
 
 # LAPACK calls this small start no threads, which would go on spinning beside XLA's own.
 MAX_INNER_BLOCK = 31
@@ -37,10 +37,10 @@ class Swept(NamedTuple):
     pivots: Float[Array, "blocks h"]  # the diagonal of A's Cholesky factor
 
 
-def tiling(size: int) -> tuple[int, int]:
+def tiling(size: int, sizes: Tuning) -> tuple[int, int]:
     """Return the number of blocks and their height, which together cover `size` rows."""
     # Tall tiles multiply faster, and short ones waste less on the diagonal.
-    tallest = tuning().tile_size
+    tallest = sizes.tile_size
     height = np.clip(tallest * (size / FULL_HEIGHT_SIZE) ** HEIGHT_POWER, tallest // 4, tallest)
     least = max(1, round(size / height))
     unit = ALIGNMENT if least > 1 else -(-size // MAX_INNER_BLOCK)
@@ -95,9 +95,18 @@ def _at(array: Array, index: Array) -> Array:
 
 def _whiten(block: Array, sides: tuple[Array, ...]) -> tuple[Array, list[Array]]:
     """Return the diagonal of the block's factor L, and L⁻¹ times the rows of each side."""
-    if not tuning().loops_are_cheap:
-        factor = Lapack(symmetrize(block), invert=False)
-        return factor.pivots(), [factor.whiten(side) for side in sides]
+    return by_platform(
+        lambda: _by_products if tuning().loops_are_cheap else _by_substitution,
+        lambda method: method(block, sides),
+    )
+
+
+def _by_substitution(block: Array, sides: tuple[Array, ...]) -> tuple[Array, list[Array]]:
+    factor = Lapack(symmetrize(block), invert=False)
+    return factor.pivots(), [factor.whiten(side) for side in sides]
+
+
+def _by_products(block: Array, sides: tuple[Array, ...]) -> tuple[Array, list[Array]]:
     lower, inverse = _root_and_inverse(block)
     solved = [matmul(side, inverse.T) for side in sides]
 

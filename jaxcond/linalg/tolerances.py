@@ -2,8 +2,10 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
+from jaxtyping import Array
 
 # A finite-difference step is less asymmetric than this; a Cholesky factor is more so.
 MAX_ASYMMETRY = 0.01
@@ -48,3 +50,8 @@ def least_fitted_share(dtype: DTypeLike) -> float:
     Derivatives divide by its square, so a little over √ε keeps their rounding under a few percent.
     """
     return epsilon(dtype) ** 0.45
+
+
+def power_of_two(size: Array) -> Array:
+    """Return a constant within a factor of two of each size, dividing by which rounds nothing."""
+    return jnp.ldexp(jnp.ones_like(size), jnp.frexp(jax.lax.stop_gradient(size))[1])

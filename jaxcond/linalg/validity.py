@@ -85,7 +85,8 @@ def _repair_batch(matrix: Array, variance: Array, floor: Array, needed: Array) -
     batch, size = needed.shape, matrix.shape[-1]
     rows = [as_rows(x, batch) for x in (matrix, variance, floor)]
     untouched = rows[0], jnp.zeros(needed.size, bool)
-    results = redo_rows(_repair_rows, rows, untouched, needed.ravel(), careful_rows(size))
+    chunk = careful_rows(size, matrix.dtype)
+    results = redo_rows(_repair_rows, rows, untouched, needed.ravel(), chunk)
     return tuple(x.reshape(batch + x.shape[1:]) for x in results)
 
 

@@ -11,9 +11,19 @@ from jaxcond.branching import largest
 from jaxcond.linalg.attach import attach
 from jaxcond.linalg.lapack import Lapack, solve_lower
 from jaxcond.linalg.pivoted import Pivoted, Rounding
-from jaxcond.linalg.products import diagonal, matmul, pad_with_identity, symmetrize, upper_half
-from jaxcond.linalg.tolerances import rank_tolerance, resolution
-from jaxcond.linalg.tuning import tuning
+from jaxcond.linalg.products import (
+    diagonal,
+    matmul,
+    pad_with_identity,
+    symmetrize,
+    upper_half,
+)
+from jaxcond.linalg.tolerances import epsilon, negative_tolerance, rank_tolerance, resolution
+
+# More pieces of a triangle skip more zeros, but narrow products are slow.
+MAX_PIECES, MIN_PIECE_COLUMNS = 6, 128
+# An eigenvalue is rounded by about this many ε of the largest.
+EIGENVALUE_ROUNDING = 3
 
 
 class Whitening(NamedTuple):
@@ -67,10 +77,36 @@ def whitening(
     return Whitening(upper, order, share, kept.sum() < present.sum(), semidefinite)
 
 
+def principal_whitening(matrix: Float[Array, "n n"]) -> Whitening:
+    """Like `whitening`, but a nearly singular matrix leaves out principal axes instead of rows.
+
+    That is one library call, where pivoting takes n small steps. W is then no triangle.
+    """
+    size, frozen = len(matrix), lax.stop_gradient(matrix)
+    plain, tolerance = Lapack(frozen), rank_tolerance(size, matrix.dtype)
+    share = plain.shares().min()
+
+    def by_axes() -> tuple[Array, ...]:
+        weight = jnp.where(plain.variance == 0, 0, lax.rsqrt(plain.variance))
+        values, axes = jnp.linalg.eigh(frozen * weight[:, None] * weight[None, :])
+        kept = values > EIGENVALUE_ROUNDING * epsilon(matrix.dtype) * values[-1]
+        root = jnp.where(kept[None, :], axes * weight[:, None] * lax.rsqrt(values)[None, :], 0)
+        semidefinite = values[0] >= -negative_tolerance(matrix.dtype) * values[-1]
+        return root, jnp.min(values, where=kept, initial=1), ~kept.all(), semidefinite
+
+    # Without pivoting, a small pivot magnifies the rounding in the large coordinates after it.
+    safe = share > max(epsilon(matrix.dtype) ** 0.5, tolerance)
+    root, *rest = lax.cond(
+        largest(~safe), by_axes, lambda: (plain.inverse_root(), share, ~safe, safe)
+    )
+    order = jnp.arange(size, dtype=jnp.int32)
+    return Whitening(attach(_upper_tangent, root, matrix, order), order, *rest)
+
+
 def times_upper(rows: Float[Array, "m n"], upper: Float[Array, "n n"]) -> list[Array]:
     """Return `rows @ upper` in pieces side by side, which skip most of the triangle's zeros."""
     size = len(upper)
-    pieces = min(6, 1 + 2 * size // tuning().tile_size) if len(rows) >= 64 else 1
+    pieces = min(MAX_PIECES, 1 + size // MIN_PIECE_COLUMNS) if len(rows) >= 64 else 1
     edges = [size * piece // pieces for piece in range(pieces + 1)]
     return [matmul(rows[:, :b], upper[:b, a:b]) for a, b in itertools.pairwise(edges)]
 

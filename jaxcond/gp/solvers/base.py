@@ -12,7 +12,7 @@ from jaxcond.kernels.base import Kernel, Points
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.products import diagonal_matrix, matmul, pad_with_identity, symmetrize
 from jaxcond.linalg.rows import scan_rows
-from jaxcond.linalg.tuning import block_rows
+from jaxcond.linalg.tuning import Block
 
 
 @storable
@@ -82,9 +82,9 @@ class Predictor(Module):
         """How many terms a prediction sums."""
 
     @property
-    def chunk(self) -> int:
+    def chunk(self) -> Block:
         """How many points to predict at a time. Square products run fastest."""
-        return block_rows(self.terms, at_least=min(self.terms, 1024))
+        return Block(self.terms, self.gram.dtype, at_least=min(self.terms, 1024))
 
     def cancellation(self, kernel: Kernel, spread: Array) -> Array | float:
         """Return how many times the terms of a mean exceed the targets' spread, or the prior's."""

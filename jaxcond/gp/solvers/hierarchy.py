@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxcond.linalg.tuning import block_rows
+from jaxcond.linalg.rows import map_first
+from jaxcond.linalg.tuning import Block
 
 # Scores how close one point is to each of some rows. Only the order of the scores matters.
 Closeness = Callable[[PyTree, Int[Array, " k"]], Float[Array, " k"]]
@@ -66,7 +67,7 @@ def build(
             return [_step(functools.partial(f, point), beam, tree)[0] for f, beam, tree in searches]
 
         needed = jnp.where(level < depth - 1, count, 0)
-        beams = map_first(descend, (points, beams), needed, block_rows(STEP_ENTRIES))
+        beams = map_first(descend, (points, beams), needed, Block(STEP_ENTRIES, float))
         return (jnp.where(chosen, level, levels), beams), links
 
     start = jax.tree.map(lambda x: jnp.tile(x[None], (size, 1)), _top(NARROW_BEAM, size))
@@ -79,24 +80,6 @@ def search(score: Callable[[Array], Array], links: Links, width: int) -> Int[Arr
     """Return the `width` best rows of each level. A score of −∞ rules a row out."""
     top = _top(max(width, NARROW_BEAM), links.rows.shape[1])
     return lax.scan(functools.partial(_step, score), top, links)[1].ravel()
-
-
-def map_first(function: Callable[..., PyTree], rows: PyTree, count: Array, chunk: int) -> PyTree:
-    """Map `function` over the first `count` rows or a few more, so that padding costs no time."""
-    size = len(jax.tree.leaves(rows)[0])
-    chunk, mapped = min(chunk, size), jax.jit(jax.vmap(function))
-
-    def results_from(start: Array) -> PyTree:
-        return mapped(*jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, chunk), rows))
-
-    def step(number: Array, results: PyTree) -> PyTree:
-        write = functools.partial(lax.dynamic_update_slice_in_dim, axis=0)
-        start = number * chunk
-        return jax.tree.map(lambda x, new: write(x, new, start), results, results_from(start))
-
-    shapes = jax.eval_shape(results_from, count)
-    blank = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), shapes)
-    return lax.fori_loop(0, -(-count // chunk), step, blank)
 
 
 def _top(width: int, size: int) -> Beam:

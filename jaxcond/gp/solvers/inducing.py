@@ -23,12 +23,12 @@ from jaxcond.linalg.products import diagonal, gram_of, matmul
 from jaxcond.linalg.rows import sum_rows
 from jaxcond.linalg.sharding import Shards, sum_shards
 from jaxcond.linalg.tolerances import rank_tolerance, resolution
-from jaxcond.linalg.tuning import block_rows
-from jaxcond.linalg.whitening import whitening
+from jaxcond.linalg.tuning import Block
+from jaxcond.linalg.whitening import principal_whitening
 
 # The default points are chosen from this many candidates for each.
 CANDIDATES = 20
-# Points that rounding cannot tell apart are dropped, which may cost this share of the noise.
+# What rounding cannot tell apart is dropped, which may cost this share of the noise.
 MAX_DROPPED = 0.02
 
 
@@ -82,9 +82,9 @@ class Inducing(Solver):
 
     def _summarise(self, kernel: Kernel, data: Data) -> tuple[Evidence, "Summary"]:
         points = jnp.asarray(self.points)
-        prior = kernel.matrix(points, points)
-        upper, order, share, singular, semidefinite = whitening(prior, jnp.ones(len(prior), bool))
-        points, size = points[order], len(points)
+        # The bound holds for any combinations of the values at the points, so some may be dropped.
+        upper, _, share, singular, semidefinite = principal_whitening(kernel.matrix(points, points))
+        size = len(points)
         sums, log_noise, signal, lost = sum_shards(_sum_terms, (kernel, points, upper), data)
         capacitance = sums[:size, :size] + jnp.eye(size, dtype=sums.dtype)
         wanted = ["log_determinant", "weights", "inverse_root"]
@@ -122,7 +122,7 @@ def _sum_terms(
         ratio = kernel.diagonal(X) * counted / noise
         return gram, jnp.sum(counted * jnp.log(noise)), ratio.sum(), jnp.sum(limit * ratio > 1)
 
-    return sum_rows(terms, tuple(data), block_rows(len(points) // 2, at_least=len(points)))
+    return sum_rows(terms, tuple(data), Block(len(points), upper.dtype, at_least=2 * len(points)))
 
 
 class Summary(Predictor):

@@ -18,12 +18,13 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxcond.boundary import OK, Checked, is_eager, is_traced, public
 from jaxcond.gp.solvers.base import Data
-from jaxcond.gp.solvers.hierarchy import Closeness, Links, build, map_first, search
+from jaxcond.gp.solvers.hierarchy import Closeness, Links, build, search
 from jaxcond.kernels.base import Kernel, Points
 from jaxcond.linalg.products import einsum
+from jaxcond.linalg.rows import map_first
 from jaxcond.linalg.sharding import map_shards
 from jaxcond.linalg.tolerances import epsilon
-from jaxcond.linalg.tuning import block_rows
+from jaxcond.linalg.tuning import Block
 
 Rows = TypeVar("Rows", Array, np.ndarray)
 
@@ -168,9 +169,9 @@ def _filled(rows: Rows) -> Rows:
     return rows if size == len(rows) else rows[np.minimum(np.arange(size), len(rows) - 1)]
 
 
-def _chunk(links: list[Links], count: int) -> int:
-    """Return how many sites' factors, of `count` picks by all the candidates, fit the cache."""
-    return block_rows(len(links) * len(links[0].rows) * count**2)
+def _chunk(links: list[Links], count: int) -> Block:
+    """Each site holds a factor, of `count` picks by all its candidates."""
+    return Block(len(links) * len(links[0].rows) * count**2, float)
 
 
 def _measures(kernel: Kernel, sites: Sites, scale: Array) -> list[Closeness]:

@@ -63,12 +63,16 @@ def read(readout: np.ndarray, state: Any) -> Any:
     return total(state[j] if w == 1 else w * state[j] for j, w in enumerate(readout.tolist()) if w)
 
 
-def fold(rows: Array, mode: str = "constant") -> Array:
-    """Cut the rows into segments, padding the last."""
+def segment_count(size: int) -> int:
+    """Return how many segments to cut a series into."""
     # About 1.6 √n segments balance the steps along each against the work of joining them. Their
     # number is an odd multiple of eight, which fills vector lanes and avoids cache-set conflicts.
     most = tuning().segments
-    segments = min(most, 16 * int(len(rows) ** 0.5 / 10 * most / CPU.segments) + 8)
+    return min(most, 16 * int(size**0.5 / 10 * most / CPU.segments) + 8)
+
+
+def fold(rows: Array, segments: int, mode: str = "constant") -> Array:
+    """Cut the rows into segments, padding the last."""
     steps = -(-len(rows) // segments)
     rows = jnp.pad(rows, [(0, steps * segments - len(rows))] + [(0, 0)] * (rows.ndim - 1), mode)
     return jnp.moveaxis(rows.reshape(segments, steps, *rows.shape[1:]), 0, -1)

@@ -20,8 +20,8 @@ from jaxcond.gp.solvers.informative import informative_rows
 from jaxcond.kernels.base import Kernel, Points
 from jaxcond.linalg.elimination import eliminate
 from jaxcond.linalg.products import einsum
-from jaxcond.linalg.rows import scan_rows
-from jaxcond.linalg.tuning import block_rows
+from jaxcond.linalg.rows import map_rows, scan_rows
+from jaxcond.linalg.tuning import Block
 
 # A new point takes this many times the likelihood's neighbours: amid the data, and in a gap. There,
 # no neighbour is near enough to screen off the others.
@@ -54,8 +54,8 @@ class Local(Predictor):
         return min(AMID_DATA * self.neighbors, len(self.data.X))
 
     @property
-    def chunk(self) -> int:
-        return block_rows(self._most() ** 2)
+    def chunk(self) -> Block:
+        return Block(self._most() ** 2, self.gram.dtype)
 
     def resized(self, count: int | None = None) -> "Local":
         if count is not None:
@@ -101,7 +101,7 @@ class Local(Predictor):
 
         if located is not None:
             return located
-        return lax.map(search, lax.stop_gradient(X), batch_size=block_rows(len(self.data.X)))
+        return map_rows(jax.vmap(search), (lax.stop_gradient(X),), Block(len(self.data.X), X.dtype))
 
     def _krige(self, kernel: Kernel, X: Points, nearby: Array) -> tuple[Array, Array]:
         """Return the neighbours' weights, and the variance that they explain."""

@@ -1,7 +1,8 @@
 """The exact solver for series, linear in their length."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,9 @@ from jaxcond.linalg.entries import product, transposed
 from jaxcond.linalg.pivoted import SLACK_DEVIATIONS
 from jaxcond.linalg.rows import scan_rows
 from jaxcond.linalg.tolerances import epsilon, rank_tolerance, resolution
+from jaxcond.linalg.tuning import by_platform
 
+T = TypeVar("T")
 MAX_STATE_SIZE = 8
 # Each pass costs the square of its number of columns.
 COLUMNS_PER_PASS = 8
@@ -107,10 +110,15 @@ def _in_order(kernel: Kernel, data: Data) -> tuple[Data, Array]:
     return lax.cond(largest(times[1:] < times[:-1]), sort, lambda: (data, numbers))
 
 
-def _series(kernel: Kernel, data: Data) -> Series:
+def _on_series(function: Callable[[Series], T], kernel: Kernel, data: Data) -> T:
+    """Call `function` on the data, cut into as many segments as suit the platform."""
     times = _times(kernel, data.X)
-    rest = map(kalman.fold, (jnp.diff(times, prepend=times[:1]), *data[1:]))
-    return Series(kalman.fold(times, "edge"), *rest)
+
+    def run(segments: int) -> T:
+        rest = (kalman.fold(x, segments) for x in (jnp.diff(times, prepend=times[:1]), *data[1:]))
+        return function(Series(kalman.fold(times, segments, "edge"), *rest))
+
+    return by_platform(lambda: kalman.segment_count(len(times)), run)
 
 
 def _evidence(prefixes: Segment, data: Data) -> Evidence:
@@ -122,12 +130,19 @@ def _evidence(prefixes: Segment, data: Data) -> Evidence:
 
 
 def _filter(kernel: Kernel, data: Data) -> Evidence:
-    return _evidence(kalman.filter_segments(kernel, _series(kernel, data)), data)
+    return _on_series(lambda x: _evidence(kalman.filter_segments(kernel, x), data), kernel, data)
 
 
 def _smooth(kernel: Kernel, data: Data, order: Array) -> tuple["Smoother", Array]:
+    (_, gram, unresolved), share, *per_point = _on_series(
+        functools.partial(_both_passes, kernel, data), kernel, data
+    )
+    return Smoother(gram, share, data, order, *per_point), unresolved
+
+
+def _both_passes(kernel: Kernel, data: Data, series: Series) -> tuple[Any, ...]:
     """Run the filter, and get the backward pass from it by reverse-mode differentiation."""
-    series, (size, count) = _series(kernel, data), data.columns.shape
+    size, count = data.columns.shape
     nothing = kalman.empty(kernel, series)
     # One gradient serves two sums: the means and the data move only the quadratic forms, and at
     # this weight those add nothing to the log-determinant's slopes in the variances.
@@ -147,9 +162,8 @@ def _smooth(kernel: Kernel, data: Data, order: Array) -> tuple["Smoother", Array
     information = (information + information.swapaxes(1, 2)) / 2
     _, filtered = kalman.run(kernel, kalman.shifted(prefixes, nothing, 1), series)
     per_point = (*filtered, -pull / faint, information, weights / faint, precisions)
-    _, gram, unresolved = _evidence(prefixes, data)
     unfolded = (kalman.unfold(x, size) for x in per_point)
-    return Smoother(gram, prefixes.share[-1], data, order, *unfolded), unresolved
+    return _evidence(prefixes, data), prefixes.share[-1], *unfolded
 
 
 class Smoother(Invertible):

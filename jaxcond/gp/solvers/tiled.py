@@ -1,5 +1,7 @@
 """The dense likelihood's gradient, ½(ααᵀ − K⁻¹), pulled back through the kernel tile by tile."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ from jaxcond.kernels.base import Kernel
 from jaxcond.linalg.products import diagonal, diagonal_matrix, matmul, symmetrize
 from jaxcond.linalg.sweep import sweep, tile_positions, tiling
 from jaxcond.linalg.tolerances import resolution
+from jaxcond.linalg.tuning import by_platform, tuning
 
 
 def score_and_gradient(kernel: Kernel, data: Data, moving: PyTree) -> tuple[Array, Array, PyTree]:
@@ -18,8 +21,14 @@ def score_and_gradient(kernel: Kernel, data: Data, moving: PyTree) -> tuple[Arra
 
     `moving` flags the leaves of (kernel, X) whose gradient is wanted.
     """
-    size = len(data.X)
-    count, height = tiling(size)
+    run = functools.partial(_by_tiles, kernel, data, moving)
+    return by_platform(lambda: tiling(len(data.X), tuning()), run)
+
+
+def _by_tiles(
+    kernel: Kernel, data: Data, moving: PyTree, shape: tuple[int, int]
+) -> tuple[Array, Array, PyTree]:
+    size, (count, height) = len(data.X), shape
     positions = tile_positions(count)
 
     def blocked(rows: Array, mode: str = "constant") -> Array:

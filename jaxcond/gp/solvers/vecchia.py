@@ -29,7 +29,7 @@ from jaxcond.linalg.products import gram_of
 from jaxcond.linalg.rows import sum_rows
 from jaxcond.linalg.sharding import Shards, map_shards, sum_shards
 from jaxcond.linalg.tolerances import resolution
-from jaxcond.linalg.tuning import block_rows
+from jaxcond.linalg.tuning import Block
 
 # Prepared neighbours recognise their inputs by this many rows.
 PROBES = 16
@@ -134,4 +134,4 @@ def _sum_terms(shards: Shards, kernel: Kernel, rows: tuple[Data, Array]) -> tupl
         lost = ~(variance > resolution(count, matrix.dtype) * matrix[:, -1, -1])
         return jnp.log(variance).sum(), gram_of(surprise * lax.rsqrt(variance)[:, None]), lost.sum()
 
-    return sum_rows(terms, (places, sets >= 0), block_rows(2 * (count + 1) ** 2))
+    return sum_rows(terms, (places, sets >= 0), Block(2 * (count + 1) ** 2, data.X.dtype))
