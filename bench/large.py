@@ -204,7 +204,7 @@ def million(settings):
                 seconds.append(call.run()[1])
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
             stages = "prepare", "gradient", "posterior and n/10 predictions"
-            times = ", ".join(map("{} {:.2f} s".format, stages, seconds))
+            times = ", ".join(f"{a} {b:.2f} s" for a, b in zip(stages, seconds, strict=True))
             print(
                 f"{type(solver).__name__}, n={rows:,}: {times}; peak so far {peak:.1f} GiB",
                 flush=True,

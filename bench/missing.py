@@ -74,7 +74,6 @@ def _fit_and_impute(x):
 def imputer(settings):
     if not installed("sklearn"):
         return
-    from sklearn.experimental import enable_iterative_imputer  # noqa: F401
     from sklearn.impute import IterativeImputer
 
     _, complete, x = gappy(settings.pick(cpu=100_000, small=500), 32, 0.1)

@@ -1,7 +1,7 @@
 """Hyperparameters are plain leaves. Their field says whether they are positive, and their units."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -14,7 +14,6 @@ from jaxcond.boundary.inputs import as_parameter
 from jaxcond.boundary.module import is_float
 from jaxcond.boundary.tables import names_of
 
-T = TypeVar("T")
 Units = Literal["input", "variance", "shape", "target", "location", "origin"] | None
 
 
@@ -75,12 +74,12 @@ def parameters(model: PyTree) -> list[Parameter]:
     return found
 
 
-def unconstrain(model: T) -> T:
+def unconstrain[T](model: T) -> T:
     """Replace the positive parameters by their logarithms, for an optimiser of your own."""
     return _map_positive("log", model)
 
 
-def constrain(model: T) -> T:
+def constrain[T](model: T) -> T:
     """Undo `unconstrain`."""
     return _map_positive("exp", model)
 
@@ -101,7 +100,7 @@ def check_parameters(model: PyTree) -> Status:
 
 
 @np.errstate(divide="ignore")  # a variance may be zero
-def _map_positive(function: str, model: T) -> T:
+def _map_positive[T](function: str, model: T) -> T:
     def apply(value: Array) -> Array:
         on_host = not (isinstance(value, jax.Array) or jax.enable_x64.value)
         return getattr(np if on_host else jnp, function)(value)

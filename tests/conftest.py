@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import jaxcond as jc
+from jaxcond.boundary.platform import shaped_for
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
@@ -29,6 +30,7 @@ UNOPTIMISED = {
 def pytest_addoption(parser):
     parser.addoption("--costly", action="store_true", help="also run the tests that compile long")
     parser.addoption("--slow", action="store_true", help="run those, and the exhaustive cases")
+    parser.addoption("--shaped-for", help="take this platform's code paths, such as gpu, anywhere")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -57,6 +59,12 @@ def skip_the_optimiser(request):
     jax.config.update(name, before or request.path.stem.removeprefix("test_") in UNOPTIMISED)
     yield
     jax.config.update(name, before)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def platform_paths(request):
+    with shaped_for(request.config.getoption("--shaped-for")):
+        yield
 
 
 @pytest.fixture

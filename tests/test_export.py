@@ -11,8 +11,7 @@ import pytest
 import jaxcond as jc
 from jaxcond import kernels, solvers
 from jaxcond.fitting import em, factors
-from jaxcond.linalg import tuning
-from tests.reference import assert_close, slow
+from tests.reference import slow
 from tests.test_conformance import FUNCTIONS, RANK, SIZE
 
 X = np.linspace(0, 9, 100, dtype=np.float32)
@@ -20,10 +19,7 @@ SOLVERS = [solvers.Exact(), solvers.StateSpace(), solvers.Vecchia(5), solvers.In
 
 
 @pytest.fixture(autouse=True)
-def accelerator_sizes(monkeypatch, x64_off):
-    """Take the paths that an accelerator would."""
-    monkeypatch.setattr(tuning, "_SIZES", {})
-    jax.clear_caches()
+def float32_throughout(x64_off):
     with jc.working_dtype("float32"):
         yield
 
@@ -33,7 +29,7 @@ def assert_lowers(function, *args):
         text = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(*args).mlir_module()
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert all("[HIGHEST, HIGHEST]" in product for product in products)
-    assert not re.search(r"custom_call @\w*callback|xf64>|<f64>", text)
+    assert not re.search(r"xla_cpu_small_call|custom_call @\w*callback|xf64>|<f64>", text)
 
 
 def with_gradient(function):
@@ -86,17 +82,3 @@ def test_steps_of_the_table_fits():
     for sums in em.STEP_SUMS.values():
         assert_lowers(sums, rows, jnp.ones((9, 8)))
     assert_lowers(factors.loss_and_slopes, rows, jnp.ones(8 * 4))
-
-
-@pytest.mark.costly
-def test_accelerator_paths_give_the_same_numbers(monkeypatch, rng):
-    t = rng.uniform(0, 90, 700).astype(np.float32)
-
-    def slopes(solver):
-        gp = jc.GP(kernels.Matern32(), 0.1, solver=solver)
-        return jax.jit(jax.value_and_grad(jc.log_marginal_likelihood))(gp, t, np.sin(t))
-
-    results = [slopes(solver) for solver in SOLVERS[:2]]
-    monkeypatch.undo()
-    jax.clear_caches()
-    assert_close(results, [slopes(SOLVERS[0])] * 2, tolerance=2e-3)

@@ -219,7 +219,9 @@ def test_stacked_posteriors_and_predictions_are_read_outside(stacking, solver):
         return post, jc.predict(post, NEW)
 
     posts, predictions = stacking(member, lengthscales, SERIES[:3])
-    expected = stack(list(map(series_by_hand, lengthscales, SERIES)))[1:]
+    expected = stack(
+        [series_by_hand(*pair) for pair in zip(lengthscales, SERIES[:3], strict=True)]
+    )[1:]
     assert_close(moments(predictions), expected, tolerance=1e-5)
     assert_close(moments(jc.predict(posts, NEW)), expected, tolerance=1e-5)
     assert_close(np.einsum("...ii->...i", predictions.cov), expected[1], tolerance=1e-5)

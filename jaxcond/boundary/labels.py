@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,7 +15,6 @@ from jaxcond.boundary.status import is_traced
 from jaxcond.boundary.storage import storable
 from jaxcond.boundary.tables import Names, Table, common_kind, index_of, is_frame, names_of
 
-Kind = TypeVar("Kind", bound=type)
 Order = list[int] | None  # None leaves things as they are
 MAX_LISTED = 12
 
@@ -77,7 +76,7 @@ class _Unsettled(Aside):
 UNSETTLED: Any = _Unsettled()
 
 
-def with_labels(kind: Kind) -> Kind:
+def with_labels[Kind: type](kind: Kind) -> Kind:
     """Mark a module that has the static field `labels`, which may be `UNSETTLED`."""
     kind.labels = UNSETTLED  # type: ignore[attr-defined]
     return kind

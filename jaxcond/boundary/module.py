@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -15,9 +15,6 @@ from jaxcond.boundary.status import OK, Status, failed
 from jaxcond.boundary.storage import storable
 from jaxcond.boundary.views import with_unseen_arrays
 from jaxcond.branching import nan_where
-
-T = TypeVar("T")
-P = ParamSpec("P")
 
 
 class _Storable(type(eqx.Module)):  # type: ignore[misc]
@@ -87,7 +84,7 @@ class Stored(Module):
         anchor = nan_where(failed(status), self.anchor)
         return jax.tree.map(lambda leaf: anchor if leaf is self.anchor else leaf, self)
 
-    def kept(self, tree: T) -> T:
+    def kept[T](self, tree: T) -> T:
         """Return a copy of `tree` with its floats in the anchor's dtype, and on its device."""
 
         def keep(xp: Any, leaf: Array) -> Array:
@@ -103,7 +100,7 @@ class Stored(Module):
             vars(self).update(self.kept(vars(self)), data_dtype=self.anchor.dtype.name)
 
 
-def stackable(function: Callable[P, T]) -> Callable[P, T]:
+def stackable[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Map a function over a `Stored` argument that `vmap` or `scan` has stacked."""
 
     @functools.wraps(function)
@@ -147,7 +144,7 @@ def with_numeric_leaves(tree: PyTree) -> PyTree:
     return Function(numbers, (tuple(leaves), structure)) if leaves else tree
 
 
-def traceable(tree: T) -> T:
+def traceable[T](tree: T) -> T:
     """Wrap each innermost part that JAX could not trace, such as a network's activation."""
 
     def wrap(part: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,6 @@ from jaxtyping import Array
 from jaxcond.boundary.sealed import Seal, sealed
 from jaxcond.boundary.status import is_eager
 from jaxcond.boundary.views import unseen
-
-T = TypeVar("T")
 
 # How many sizes there are to each doubling of a large count, by how the cost grows with it.
 LINEAR_RUNGS, CUBIC_RUNGS = 8, 32
@@ -30,7 +28,9 @@ def padded_size(count: int, smallest: int = 1, rungs: int = CUBIC_RUNGS) -> int:
     return max(smallest, on_ladder(count, min(rungs, on_ladder(count, 1) // 128) or 1))
 
 
-def padded(rows: T, smallest: int = 1, blank: Array | None = None, rungs: int = LINEAR_RUNGS) -> T:
+def padded[T](
+    rows: T, smallest: int = 1, blank: Array | None = None, rungs: int = LINEAR_RUNGS
+) -> T:
     """Repeat the last row of each array, but add NaN, or False, to the one that is `blank`.
 
     Traced, sharded and empty arrays stay as they are.
@@ -48,7 +48,7 @@ def padded(rows: T, smallest: int = 1, blank: Array | None = None, rungs: int = 
     return jax.tree.map(lambda x: rearranged(functools.partial(pad, x is blank), x), rows)
 
 
-def unpadded(rows: T, *counts: int) -> T:
+def unpadded[T](rows: T, *counts: int) -> T:
     """Undo `padded`, along the leading axes."""
 
     def cut(x: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -14,7 +14,6 @@ from jaxtyping import PyTree
 from jaxcond.boundary.module import Stored, is_float
 from jaxcond.boundary.platform import platform_of, shaped_for
 
-T = TypeVar("T")
 SINGLE, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
 _working = jax.make_user_context("float64")
@@ -74,14 +73,14 @@ class Dtypes(NamedTuple):
             return jax.default_device(jax.local_devices(backend="cpu")[0])
         return contextlib.nullcontext()
 
-    def delivered(self, results: T) -> T:
+    def delivered[T](self, results: T) -> T:
         """With x64 off, return float64 results as NumPy arrays, which JAX would truncate."""
         if jax.enable_x64.value or self.result == SINGLE or isinstance(results, Stored):
             return results
         return jax.tree.map(lambda x: np.asarray(x, DOUBLE)[()] if is_float(x) else x, results)
 
 
-def on_host(dtypes: Dtypes, function: Callable[..., T], *args: PyTree) -> T:
+def on_host[T](dtypes: Dtypes, function: Callable[..., T], *args: PyTree) -> T:
     """Run an algorithm that is steered from Python, under the same rules as a core."""
     with (
         jax.enable_x64(dtypes.x64),
@@ -93,7 +92,7 @@ def on_host(dtypes: Dtypes, function: Callable[..., T], *args: PyTree) -> T:
     return dtypes.delivered(results)
 
 
-def cast(tree: T, dtype: DTypeLike) -> T:
+def cast[T](tree: T, dtype: DTypeLike) -> T:
     """Cast every floating-point leaf. One on the host stays there."""
 
     def convert(leaf: PyTree) -> PyTree:

@@ -4,7 +4,7 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -30,7 +30,6 @@ from jaxcond.boundary.status import (
 )
 from jaxcond.boundary.views import unseen
 
-T = TypeVar("T")
 _NUMBERS = jax.Array, np.ndarray, np.generic, float
 # An eager call is "quick", and then "careful" if a check fails. A traced one is "wide" if it needs
 # float64 in a program that has none.
@@ -52,7 +51,7 @@ class _Call(NamedTuple):
         return self.tree.unflatten(next(numbers) if x is None else x for x in self.constants)
 
 
-def public(
+def public[T](
     core_ndim: int = 0,
     process: bool = False,
     pad: Callable[[Any], Any] | None = None,
@@ -88,6 +87,21 @@ def public(
         run.__name__ = core.__name__  # names it in profiles and logs
         compiled = jax.jit(run, static_argnums=(0, 1))
 
+        def padded_call(arguments: list[PyTree]) -> Any:
+            if pad is not None:
+                value = _call(compiled, process, [*arguments[:-1], pad(arguments[-1])])
+                count = len(jax.tree.leaves(arguments[-1])[0])
+                return value if isinstance(value, Stored) else unpadded(value, count)
+            if process or not (padding := Resizing.padding(arguments, core_ndims)):
+                return _call(compiled, process, arguments)
+            try:
+                pairs = zip(arguments, core_ndims, strict=True)
+                value = _call(compiled, process, [padding.applied(*pair) for pair in pairs])
+            except ValueError:  # if a shape is wrong, raise with the shapes that the caller gave
+                _call(compiled.eval_shape, process, arguments, traced=True)
+                raise
+            return Resizing(padding.new, padding.old).applied(value, core_ndim)
+
         @functools.wraps(core)
         def function(*args: Any, **kwargs: Any) -> Any:
             if kwargs or not len(readers) - len(defaults) <= len(args) <= len(readers):
@@ -103,20 +117,6 @@ def public(
                 args, label = match(*args) if match else (args, None)
                 value = padded_call(_read(readers, args))
                 return label(value) if label else value
-
-        def padded_call(arguments: list[PyTree]) -> Any:
-            if pad is not None:
-                value = _call(compiled, process, [*arguments[:-1], pad(arguments[-1])])
-                count = len(jax.tree.leaves(arguments[-1])[0])
-                return value if isinstance(value, Stored) else unpadded(value, count)
-            if process or not (padding := Resizing.padding(arguments, core_ndims)):
-                return _call(compiled, process, arguments)
-            try:
-                value = _call(compiled, process, list(map(padding.applied, arguments, core_ndims)))
-            except ValueError:  # if a shape is wrong, raise with the shapes that the caller gave
-                _call(compiled.eval_shape, process, arguments, traced=True)
-                raise
-            return Resizing(padding.new, padding.old).applied(value, core_ndim)
 
         return function
 
@@ -188,7 +188,7 @@ def _run(
         return sealed(seal, jax.jit(evaluate), *arrays)
 
 
-def _rounded(value: T, dtypes: Dtypes) -> T:
+def _rounded[T](value: T, dtypes: Dtypes) -> T:
     if isinstance(value, Stored):
         return value.replace(data_dtype=dtypes.result.name)
     return cast(value, dtypes.result)

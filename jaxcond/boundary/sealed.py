@@ -8,7 +8,7 @@ also hides `shard_map`'s types of variation from the core's loops, and lets a co
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,6 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 from jaxtyping import Array, PyTree
 
-T = TypeVar("T")
 Numbered = dict[int, Any]  # some of a program's arguments or results, by position
 
 
@@ -36,7 +35,7 @@ class Seal(NamedTuple):
             yield
 
 
-def sealed(seal: Seal, function: Callable[..., T], *args: PyTree) -> T:
+def sealed[T](seal: Seal, function: Callable[..., T], *args: PyTree) -> T:
     """Return `function(*args)`, computed under the seal's settings."""
     leaves = jax.tree.leaves(args)
     with seal.entered():
@@ -59,7 +58,7 @@ def sealed(seal: Seal, function: Callable[..., T], *args: PyTree) -> T:
 
 
 def _varying_axes(kind: Any) -> frozenset[str]:
-    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
+    return kind.manual_axis_type.varying
 
 
 def _varying_along(axes: frozenset[str], array: Array) -> Array:
@@ -100,7 +99,7 @@ def _lower(context: Any, *args: Any, jaxpr: Jaxpr, seal: Seal) -> Any:
 
 
 def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    equation = rest[-1]  # newer versions of JAX pass more before it
+    equation = rest[-1]
     jaxpr, needed = pe.dce_jaxpr(equation.params["jaxpr"], used)
     pruned = equation.replace(
         invars=[name for name, kept in zip(equation.invars, needed, strict=True) if kept],
@@ -182,7 +181,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Jaxpr, seal: Seal) 
 
 _primitive = Primitive("jaxcond_sealed")
 _primitive.multiple_results = True
-# Newer versions of JAX expand some operations late. For the program in here, lowering does that.
+# JAX expands some operations late. For the program in here, lowering does that.
 _primitive.is_high = lambda *types, **params: False  # type: ignore[method-assign]
 _primitive.def_impl(_evaluate)
 _primitive.def_effectful_abstract_eval(_types)

@@ -3,15 +3,12 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
-
-T = TypeVar("T")
-P = ParamSpec("P")
 
 
 class Check(NamedTuple):
@@ -25,7 +22,7 @@ class Check(NamedTuple):
 
 
 Status = tuple[Check, ...]  # joined with `+`, causes before their consequences
-Checked = tuple[T, Status]
+type Checked[T] = tuple[T, Status]
 Flags = dict[tuple[int, str], Array]
 OK: Status = ()
 
@@ -74,7 +71,7 @@ def first_error(flags: Flags) -> ValueError | None:
     return None
 
 
-def explain(function: Callable[P, T]) -> Callable[P, T]:
+def explain[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Return a function that raises the `ValueError` behind a NaN which `function` would give.
 
     `function` may hold any transforms, and is compiled again with its checks reporting to the

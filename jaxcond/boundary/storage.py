@@ -5,21 +5,18 @@ import copyreg
 import os
 import pathlib
 import pickle
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import equinox as eqx
 import jax
 import numpy as np
-
-T = TypeVar("T")
-Kind = TypeVar("Kind", bound=type)
 
 # Format 1 was Python's default, which names each class by its module. Those names still resolve.
 FORMAT = 2
 _KINDS: dict[str, type] = {}
 
 
-def storable(kind: Kind) -> Kind:
+def storable[Kind: type](kind: Kind) -> Kind:
     """Let a class of pytrees be exported, and pickle one of the library's by its bare name."""
     name = f"{kind.__module__}.{kind.__qualname__}"
     if name.startswith("jaxcond."):
@@ -58,7 +55,7 @@ def restore(version: int, name: str, fields: dict[str, Any]) -> Any:
 restore.__module__ = "jaxcond"
 
 
-def load(path: str | os.PathLike[str] | BinaryIO, like: T) -> T:
+def load[T](path: str | os.PathLike[str] | BinaryIO, like: T) -> T:
     """Read what `equinox.tree_serialise_leaves` wrote, with this release or an earlier one.
 
     Unlike Equinox's reader, it keeps float64 with x64 off. `like` is an object built the same way.

@@ -1,7 +1,7 @@
 """Run an optax optimiser of the caller's choice through the one loop."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,8 +11,6 @@ from jaxtyping import Array
 
 from jaxcond.branching import select_members
 from jaxcond.fitting.descent import GradientMethod, Run, State, Vector
-
-T = TypeVar("T")
 
 # A first-order optimiser has converged when no coordinate has a slope above this, in nats.
 NEGLIGIBLE_SLOPE = 1e-3
@@ -77,7 +75,7 @@ class Custom(GradientMethod):
         return _first_accepted(update, [searching, searching | {"obj_fn": loss}, {}])
 
 
-def _first_accepted(call: Callable[..., T], choices: list[dict[str, Any]]) -> T:
+def _first_accepted[T](call: Callable[..., T], choices: list[dict[str, Any]]) -> T:
     """Call an optimiser's function with the first set of arguments that it takes."""
     errors = []
     for arguments in choices:

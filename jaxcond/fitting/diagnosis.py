@@ -89,7 +89,7 @@ def _independent_score(basis: np.ndarray, y: np.ndarray, restricted: bool) -> fl
 
 def _on_least_noise(loss: Loss, names: np.ndarray, point: np.ndarray, cost: Cost) -> str:
     """A rough kernel can take up the scatter of noisy data, so a noise of zero proves nothing."""
-    space, count = loss.space, np.sum(~np.isnan(loss.rows.y))
+    space, count = loss.space, loss.rows.observed()
     noises = np.flatnonzero([p.path.startswith("noise") and p.positive for p in space.entries()])
     faint = noises[point[noises] < FAINT_NOISE]
     clean = [index for index in faint if cost(index, FAINT_NOISE) > STRONG_EVIDENCE * count]

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -106,7 +107,7 @@ class Task:
 def fit_on_host(
     task: Task, starts: int | None, bar: Progress, labels: Labels | None, given: GP, rows: Rows
 ) -> Fit:
-    if np.isnan(np.asarray(rows.y)).all():
+    if not rows.observed():
         raise ValueError(NO_TARGETS)
     task, given, rows, status = task.posed(given, rows)
     _raise_first(status)
@@ -118,7 +119,8 @@ def fit_on_host(
     else:
         gp, filled = ready(given, rows)
         loss = task.loss(gp, filled if task.objective is None else rows)
-    if np.isinf(rows.y).any() or not (np.isfinite(rows.X).all() and np.isfinite(loss.start).all()):
+    X, y, start = jax.device_get((rows.X, rows.y, loss.start))
+    if np.isinf(y).any() or not (np.isfinite(X).all() and np.isfinite(start).all()):
         likelihood(*ready(given, rows), task.given)  # raises, with the cause
     optima = search(loss, starts, bar) if starts != 1 and len(loss.start) else []
     if postponed:

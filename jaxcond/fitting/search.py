@@ -40,7 +40,7 @@ def search(whole: Loss, starts: int | None, bar: tqdm) -> list[Optimum]:
     """Return the distinct optima of a smaller problem, best first."""
     small = _small_problem(whole)
     function, start = functools.partial(evaluate, small), np.asarray(small.start)
-    size, whole_size = (np.sum(~np.isnan(loss.rows.y)) for loss in (small, whole))
+    size, whole_size = (loss.rows.observed() for loss in (small, whole))
     method = LBFGS.unscaled(SEARCH_TOLERANCE, start)
     given, runs = minimize(function, method, start, SEARCH_STEPS, bar), list[Run]()
     groups = (starts or (CHEAP_STARTS if size <= MAX_CHEAP_ROWS else STARTS)) - 1
@@ -77,7 +77,7 @@ def _small_problem(loss: Loss) -> Loss:
     rows, solver = loss.rows, loss.space.gp.solver
     limit = MAX_LINEAR_ROWS if solver.has_linear_cost else MAX_DENSE_ROWS
     if len(rows.y) > limit:
-        present = np.sum(~np.isnan(rows.y))
+        present = rows.observed()
         rows = subset(rows, limit if present <= limit else int(SUBSET_SHARE * limit))
     return loss.replace(rows=padded_rows(rows), objective=None, weight=None).resident()
 

@@ -39,7 +39,7 @@ def candidates(space: Space, rows: Rows, count: int) -> tuple[np.ndarray, np.nda
     part of the variance to all of it.
     """
     rng, entries = np.random.default_rng(0), space.entries()
-    X, y = (np.asarray(x, float)[~np.isnan(rows.y)] for x in rows[:2])
+    X, y = (np.asarray(x, float)[~np.isnan(np.asarray(rows.y))] for x in rows[:2])
     found = list(roles(space.gp.kernel, np.arange(X.shape[1]), set(space.free)))
     points, scaling = np.zeros((count, len(entries))), np.zeros(len(entries))
 

@@ -98,7 +98,8 @@ def measured(
         keep = with_value(keep, jnp.where(abs(keep) <= rounding, 0, keep))
         # A coordinate that keeps nothing of its prior does not keep its mean's rounding either.
         updated = jnp.where((keep == 0).all(-1), matvec(gain, values), mean + shift)
-        return with_value(mean + shift, updated), *prior.mapped(keep, Noise(added.cov, gain))
+        structure, fault = prior.mapped(keep, Noise(added.cov, gain))
+        return with_value(mean + shift, updated), structure, fault
 
     if isinstance(prior, Cholesky):
         updated, posterior, fault = by_joseph_form()

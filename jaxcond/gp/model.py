@@ -78,6 +78,10 @@ class Rows(NamedTuple):
     y: Float[Array, " n"]
     noise: Float[Array, " n"] | None  # replaces the model's, or multiplies a `Weighted` one
 
+    def observed(self) -> int:
+        """Count the concrete targets that are not gaps."""
+        return int(np.sum(~np.isnan(np.asarray(self.y))))
+
 
 def as_rows(X: Any, y: Any, noise: Any = None, columns: int | None = None) -> Rows:
     """Convert observations and check their shapes."""

@@ -39,4 +39,5 @@ class Markov(NamedTuple):
         return Markov(transition, [*a.covariance, *b.covariance], [*a.readout, *b.readout])
 
     def times(self, other: "Markov") -> "Markov":
-        return Markov(*map(np.kron, self.as_entries(), other.as_entries()))
+        pairs = zip(self.as_entries(), other.as_entries(), strict=True)
+        return Markov(*(np.kron(*pair) for pair in pairs))

@@ -74,7 +74,7 @@ class Radial(Kernel):
         lengths = per_column(self.lengthscale, "lengthscale", X1.shape[1])
         if X1.dtype == jnp.float32:  # whose range cannot hold the derivatives, for nanoseconds
             unit = power_of_two(lengths)
-            X1, X2, lengths = X1 / unit, X2 / unit, lengths / unit
+            X1, X2, lengths = X1 / unit[None], X2 / unit[None], lengths / unit
         if jnp.size(self.variance) != 1:
             raise ValueError(f"`variance` must be one number, not {jnp.size(self.variance)}.")
         squared = squared_distances(X1, X2, lengths**-2, self.cusped)

@@ -1,16 +1,12 @@
 """What every Cholesky factorisation offers. `Lanes`, `Lapack` and `Pivoted` implement it."""
 
 import abc
-from typing import Generic, TypeVar
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-# A set of whitened vectors, in the form that suits the implementation.
-Whitened = TypeVar("Whitened")
 
-
-class Factorization(abc.ABC, Generic[Whitened]):
+class Factorization[Whitened](abc.ABC):
     """The factor L of a batch of symmetric matrices A = L Lᵀ.
 
     A right-hand side is a matrix whose rows are the vectors to solve for.

@@ -7,7 +7,7 @@ elementwise. Each step ends in a division, which stops XLA from recomputing it i
 import functools
 import operator
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +23,9 @@ from jaxcond.linalg.tolerances import MAX_ASYMMETRY, negative_tolerance
 from jaxcond.linalg.tuning import lane_rows
 
 Whitened = list[Float[Array, "vectors batch"]]  # one array for each coordinate
-Term = TypeVar("Term")
 
 
-def total(terms: Iterable[Term]) -> Term:
+def total[Term](terms: Iterable[Term]) -> Term:
     """Sum as a chain of additions, which fuses and vectorises where a reduction would not."""
     return functools.reduce(operator.add, terms)
 

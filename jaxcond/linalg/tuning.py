@@ -6,16 +6,13 @@ A traced program may be lowered for any platform, so code that reads `tuning()` 
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
 from jaxcond.boundary.platform import platform, shaped_for
-
-Choice = TypeVar("Choice", bound=Hashable)
-T = TypeVar("T")
 
 
 class Tuning(NamedTuple):
@@ -76,13 +73,13 @@ def tuning() -> Tuning:
     return CPU if platform.value == "cpu" else ACCELERATOR
 
 
-def by_platform(choose: Callable[[], Choice], run: Callable[[Choice], T]) -> T:
+def by_platform[Choice: Hashable, T](choose: Callable[[], Choice], run: Callable[[Choice], T]) -> T:
     """Return `run(choose())`, with the choice of the platform that the program is lowered for.
 
     If the platform is open and the choices differ, both are traced, and only one is compiled.
     """
 
-    def on(name: str, function: Callable[[], T]) -> T:
+    def on[R](name: str, function: Callable[[], R]) -> R:
         with shaped_for(name):
             return function()
 

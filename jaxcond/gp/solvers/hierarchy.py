@@ -124,4 +124,4 @@ def _step(score: Callable[[Array], Array], beam: Beam, links: Links) -> tuple[Be
         return Beam(jnp.where(scores > -jnp.inf, rows[places], size), scores)
 
     found = best(children, scores)
-    return best(*map(jnp.append, beam, found)), found.rows
+    return best(*jax.tree.map(jnp.append, beam, found)), found.rows

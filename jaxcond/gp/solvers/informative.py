@@ -8,7 +8,7 @@ conditional selection".)
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,6 @@ from jaxcond.linalg.rows import map_first
 from jaxcond.linalg.sharding import map_shards
 from jaxcond.linalg.tolerances import epsilon
 from jaxcond.linalg.tuning import Block
-
-Rows = TypeVar("Rows", Array, np.ndarray)
 
 # The likelihood's neighbours must serve every noise that a fit tries. Each is picked as if the
 # noise were this share of the variance that is still left, so a large trend hides no small term.
@@ -163,7 +161,7 @@ def _column(kernel: Kernel, X: Points, factor: Float[Array, "k n"], row: Array) 
     return kernel.matrix(X[row][None], X)[0] - einsum("k,kn->n", factor[:, row], factor)
 
 
-def _filled(rows: Rows) -> Rows:
+def _filled[Rows: (Array, np.ndarray)](rows: Rows) -> Rows:
     """Repeat the last row, up to a power of two."""
     size = max(MIN_ROWS, 1 << (len(rows) - 1).bit_length())
     return rows if size == len(rows) else rows[np.minimum(np.arange(size), len(rows) - 1)]

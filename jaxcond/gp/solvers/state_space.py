@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,6 @@ from jaxcond.linalg.rows import scan_rows
 from jaxcond.linalg.tolerances import epsilon, rank_tolerance, resolution
 from jaxcond.linalg.tuning import by_platform
 
-T = TypeVar("T")
 MAX_STATE_SIZE = 8
 # Each pass costs the square of its number of columns.
 COLUMNS_PER_PASS = 8
@@ -110,7 +109,7 @@ def _in_order(kernel: Kernel, data: Data) -> tuple[Data, Array]:
     return lax.cond(largest(times[1:] < times[:-1]), sort, lambda: (data, numbers))
 
 
-def _on_series(function: Callable[[Series], T], kernel: Kernel, data: Data) -> T:
+def _on_series[T](function: Callable[[Series], T], kernel: Kernel, data: Data) -> T:
     """Call `function` on the data, cut into as many segments as suit the platform."""
     times = _times(kernel, data.X)
 

@@ -60,7 +60,7 @@ class Vecchia(Solver):
             return self
         return self.renewed(kernel, X, y)
 
-    def renewed(self, kernel: Kernel, X: Any, y: Array) -> Solver:
+    def renewed(self, kernel: Kernel, X: Any, y: Any) -> Solver:
         if not is_eager(kernel, X, y):
             raise needs_preparing("Vecchia")
         X = np.asarray(X)
@@ -108,6 +108,7 @@ def _probes(X: Array | np.ndarray) -> Array | np.ndarray:
     """Return where a few rows lie within the range of the data, in hundredths."""
     low, high = X.min(0, keepdims=True), X.max(0, keepdims=True)
     numbers = np.linspace(0, len(X) - 1, PROBES).astype(int)
+    rows: Array | np.ndarray
     if is_traced(X):  # a sum, unlike an index, needs no gather of sharded rows
         picks = jnp.arange(len(X))[None, :, None] == numbers[:, None, None]
         rows = jnp.where(picks, X[None], 0).sum(1)
