@@ -17,6 +17,7 @@ def main():
     from bench import (
         accuracy,
         algebra,
+        census,
         conditioning,
         large,
         line_search,
@@ -29,19 +30,23 @@ def main():
     modules = conditioning, algebra, missing, processes, large, programs, line_search
     jobs = {job.__name__: job for module in modules for job in module.JOBS}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", help=f"any of: accuracy, {', '.join(jobs)}")
+    parser.add_argument("jobs", nargs="*", help=f"census, or any of: accuracy, {', '.join(jobs)}")
     parser.add_argument("--dtype", nargs="+", choices=["float64", "float32"])
     parser.add_argument("--small", action="store_true", help="tiny sizes, as a smoke test")
     parser.add_argument("--accelerator", action="store_true", help="the checks for a GPU or TPU")
     options = parser.parse_args()
 
+    jax.config.update("jax_default_matmul_precision", "highest")  # the peers do the same work
+    if options.jobs == ["census"]:
+        jax.config.update("jax_platforms", "cpu")
+        census.report(options.small)
+        return
     platform = jax.default_backend()
     scale, names, dtypes = "cpu", ["accuracy", *jobs], ["float64"]
     if options.accelerator:
         scale = "small" if platform == "cpu" else "accelerator"
         names = ["accuracy", "bandwidth", "condition", "gradient", "impute", "likelihood", "series"]
         dtypes = ["float32"] if platform == "tpu" else ["float32", "float64"]
-    jax.config.update("jax_default_matmul_precision", "highest")  # the peers do the same work
     for dtype in options.dtype or dtypes:
         jax.config.update("jax_enable_x64", dtype == "float64")
         settings = Settings(getattr(np, dtype), "small" if options.small else scale)

@@ -57,10 +57,8 @@ def problems(condition, dtype):
 
 
 def _each(function, cov, x):
-    return [
-        np.array(part, float)
-        for part in zip(*(function(*row) for row in zip(cov, x, strict=True)), strict=True)
-    ]
+    results = (function(*row) for row in zip(cov, x, strict=True))
+    return [np.array(part, float) for part in zip(*results, strict=True)]
 
 
 def _by_conditioning(cov, x, extra=()):

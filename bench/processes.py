@@ -19,7 +19,8 @@ def smooth_data(rows, columns):
 
 def likelihood(settings):
     cases = [("RBF", n) for n in (256, 500, 1024, 2000, 4096)] + [("Matern52", 1024)]
-    for kind, rows in settings.pick(cpu=cases, small=[("RBF", 100)], accelerator=[("RBF", 16_384)]):
+    large = [("RBF", 2000), ("RBF", 10_000)]
+    for kind, rows in settings.pick(cpu=cases, small=[("RBF", 100)], accelerator=large):
 
         def ours(lengthscale, variance, noise, X, y, kind=kind):
             gp = jc.GP(getattr(jc.kernels, kind)(lengthscale, variance), noise)

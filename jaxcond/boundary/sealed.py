@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, Literal, Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 from jaxtyping import Array, PyTree
@@ -93,9 +95,25 @@ def _types(*args: Any, jaxpr: Jaxpr, seal: Seal) -> tuple[list[Any], Any]:
 
 def _lower(context: Any, *args: Any, jaxpr: Jaxpr, seal: Seal) -> Any:
     inputs, outputs = ([name.aval for name in names] for names in (jaxpr.invars, jaxpr.outvars))
+    if context.dim_var_values and seal.x64 != jax.enable_x64.value:
+        context = _with_hidden_integers(context, 64 if seal.x64 else 32)
     with seal.entered():
         rule = mlir.lower_fun(functools.partial(_evaluate, jaxpr=jaxpr, seal=seal))
         return rule(context.replace(avals_in=inputs, avals_out=outputs), *args)
+
+
+def _with_hidden_integers(context: Any, bits: int) -> Any:
+    """A module for several platforms passes their index to every function, as a default integer.
+
+    The functions that were lowered for one width of it cannot be called with the other.
+    """
+    integer = ir.RankedTensorType.get([], ir.IntegerType.get_signless(bits))
+    return context.replace(
+        dim_var_values=[stablehlo.convert(integer, x) for x in context.dim_var_values],
+        module_context=context.module_context.replace(
+            lowering_cache={}, cached_primitive_lowerings={}
+        ),
+    )
 
 
 def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from jaxcond.boundary import is_eager
 from jaxcond.boundary.labels import Labels, matched_points, names_in
+from jaxcond.boundary.platform import platform_of, shaped_for
 from jaxcond.boundary.precision import Dtypes, on_host, widest
 from jaxcond.fitting.em import FullCovariance
 from jaxcond.fitting.factors import Factors
@@ -80,7 +81,7 @@ def fit_table(
     if not (0 <= float(shrinkage) <= 1 if is_number else str(shrinkage) == "auto"):
         raise ValueError(f'`shrinkage` must be a number from 0 to 1 or "auto", not {shrinkage!r}.')
     family = FullCovariance() if rank is None else Factors(rank)
-    with progress_bar(progress) as bar:
+    with progress_bar(progress) as bar, shaped_for(platform_of([table])):
         dtypes = Dtypes.of_algebra([table], eager=True)
         dtypes = dtypes._replace(working=min(dtypes.working, widest()))
         read = functools.partial(Table, table, names_in(labels), dtypes.working)

@@ -12,7 +12,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxcond.boundary.labels import brief
-from jaxcond.boundary.padding import is_spread, padded_size
+from jaxcond.boundary.padding import is_spread, padded_size, rearranged
+from jaxcond.boundary.precision import cast
 from jaxcond.linalg.products import gram_of
 from jaxcond.linalg.sharding import Shards, sum_shards
 from jaxcond.linalg.tuning import Block
@@ -35,14 +36,11 @@ class Table:
         self.dtype, self.steps = dtype, itertools.count(1)
         self.names = names or range(table.shape[1])
         origin, unit = np.zeros((), dtype), np.ones((), dtype)
-        if is_spread(table):
-            self.chunks: list[Any] = [table.astype(dtype)]
-        else:
-            table = np.asarray(table)
-            if table.dtype > dtype:
-                origin, unit = _frame(table)
-                table = (table - origin) / unit
-            self.chunks = _chunks(table.astype(dtype, copy=False))
+        if isinstance(table, np.ndarray) and table.dtype > dtype:
+            origin, unit = _frame(table)
+            table = (table - origin) / unit
+        table = cast(table, dtype)
+        self.chunks: list[Any] = [table] if is_spread(table) else _chunks(table)
         counts, sums, low, high = np.stack([_summary(chunk) for chunk in self.chunks], 1)
         self.counts, low, high = counts.sum(0), low.min(0), high.max(0)
         faults = {"has no values": self.counts == 0, "holds infinity": np.isinf(high - low)}
@@ -101,12 +99,18 @@ def _frame(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return (low + high) / 2, np.where(high > low, high - low, 1)
 
 
-def _chunks(table: np.ndarray) -> list[Array]:
+def _chunks(table: Any) -> list[Array]:
     """Cut the table into chunks on the device, and fill the last one up with empty rows."""
-    size = min(padded_size(len(table), 32), Block(table.shape[1], table.dtype, at_least=64).rows())
-    *full, last = (table[start : start + size] for start in range(0, len(table), size))
-    last = np.pad(last, [(0, size - len(last)), (0, 0)], constant_values=np.nan)
-    return jax.device_put([*full, last])
+    block = Block(table.shape[1], table.dtype, at_least=64)
+    size = min(padded_size(len(table), 32), block.rows())
+
+    def cut(start: int, xp: Any, table: Array) -> Array:
+        rows = table[start : start + size]
+        missing = size - len(rows)
+        return xp.pad(rows, [(0, missing), (0, 0)], constant_values=np.nan) if missing else rows
+
+    starts = range(0, len(table), size)
+    return jax.device_put([rearranged(functools.partial(cut, start), table) for start in starts])
 
 
 @jax.jit

@@ -137,7 +137,8 @@ def ready(gp: GP, rows: Rows, keeps_points: bool = True) -> tuple[GP, Rows]:
     if not solver.picks_points:
         rows = padded_rows(rows, rungs=rungs)
     elif not keeps_points and is_eager(gp) and (more := padded_rows(rows, 1, rungs)) is not rows:
-        solver, rows = solver.padded(more.X), more
+        with jax.transfer_guard("allow"):
+            solver, rows = solver.padded(more.X), more
     return gp.replace(solver=solver, labels=None), rows
 
 

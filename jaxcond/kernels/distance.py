@@ -30,16 +30,19 @@ def squared_distances(
     In float64 the derivative comes from the expanded square, which is a matrix product. A `cusped`
     kernel divides it by the distance, and so magnifies its rounding.
     """
-    small = min(len(X1), len(X2)) < MIN_PRODUCT_POINTS or len(weights) < MIN_PRODUCT_COLUMNS
+    if min(len(X1), len(X2)) < MIN_PRODUCT_POINTS or len(weights) < MIN_PRODUCT_COLUMNS:
+        return _by_subtraction(X1.T, X2.T, weights)
 
     def is_plain() -> bool:
         # A GPU fuses the derivative of a few differences, and would wait at the product's branch.
-        return small or (len(weights) <= UNROLLED_COLUMNS and not tuning().branches_are_cheap)
+        return len(weights) <= UNROLLED_COLUMNS and not tuning().branches_are_cheap
 
     def run(plain: bool) -> Array:
-        if plain:
-            return _by_subtraction(X1.T, X2.T, weights)
-        return _with_product(X1, X2, weights, cusped)
+        if not plain:
+            return _with_product(X1, X2, weights, cusped)
+        # With weights for each row, one launch sums all their slopes, and not one for each column.
+        by_row = jnp.broadcast_to(weights[:, None, None], (len(weights), len(X1), 1))
+        return _by_subtraction(X1.T, X2.T, by_row)
 
     return by_platform(is_plain, run)
 

@@ -22,7 +22,7 @@ class Tuning(NamedTuple):
     max_lane_rows: int
     block_bytes: int  # of the widest array in one step of a loop over library calls
     max_lane_pivots: int  # beyond this the unrolled code compiles slowly and loses to the library
-    max_thread_work: int
+    max_thread_work: int  # pivots × width², up to which each entry gets its own vector
     careful_rows: int  # rows that take the rank-revealing path along with a singular one
     subset_rows: int  # rows with different masks that are padded to one size
     subset_bytes: int  # of their padded matrices
@@ -47,14 +47,14 @@ CPU = Tuning(
     loops_are_cheap=True,
     branches_are_cheap=True,
 )
-# Each step keeps a large device busy, within a gigabyte or two of scratch.
+# Each step keeps a large device busy, within a few gigabytes of scratch.
 ACCELERATOR = Tuning(
-    lane_bytes=2**30,
+    lane_bytes=5 * 2**30,
     max_lane_rows=2**24,
     block_bytes=2**28,
     max_lane_pivots=20,
     max_thread_work=5000,
-    careful_rows=4096,
+    careful_rows=2**15,
     subset_rows=2**18,
     subset_bytes=2**30,
     tile_size=1024,
@@ -65,6 +65,8 @@ ACCELERATOR = Tuning(
 
 # With fewer matrices than this, vector lanes stay empty and do not repay their compile time.
 MIN_LANE_ROWS = 16
+# The rank-revealing path holds about this many times the arrays of the plain one.
+CAREFUL_COPIES = 4
 
 
 def tuning() -> Tuning:
@@ -114,4 +116,4 @@ def lane_rows(entries: int, dtype: DTypeLike) -> int:
 
 def careful_rows(size: int, dtype: DTypeLike) -> int:
     """Return how many matrices of this size take the rank-revealing path together."""
-    return min(tuning().careful_rows, Block(size * size, dtype).rows())
+    return min(tuning().careful_rows, Block(CAREFUL_COPIES * size * size, dtype).rows())

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxcond.boundary import Status, check, is_eager
@@ -113,16 +114,19 @@ def _sum_terms(
 ) -> tuple[Array, ...]:
     kernel, points, upper = shared
     limit = resolution(len(data.X) * shards.devices, data.X.dtype)
+    precision = data.present.astype(data.noise.dtype) / data.noise
+    ratio = kernel.diagonal(data.X) * precision
 
-    def terms(real: Array, *rows: Array) -> tuple[Array, ...]:
-        X, columns, noise, present = rows
-        counted = (real & present).astype(noise.dtype)
+    def on_chunk(real: Array, X: Points, columns: Array, weight: Array) -> Array:
         whitened = jnp.hstack([matmul(kernel.matrix(X, points), upper), columns])
-        gram = gram_of(whitened * (counted / jnp.sqrt(noise))[:, None])
-        ratio = kernel.diagonal(X) * counted / noise
-        return gram, jnp.sum(counted * jnp.log(noise)), ratio.sum(), jnp.sum(limit * ratio > 1)
+        return gram_of(whitened * jnp.where(real, weight, 0)[:, None])
 
-    return sum_rows(terms, tuple(data), Block(len(points), upper.dtype, at_least=2 * len(points)))
+    rows = data.X, data.columns, jnp.where(data.present, lax.rsqrt(data.noise), 0)
+    # A little more than a block, since each step also pays for adding up an m × m matrix.
+    block = Block(3 * len(points) // 4, upper.dtype, at_least=2 * len(points))
+    gram = sum_rows(on_chunk, rows, block)
+    log_noise = jnp.sum(jnp.log(data.noise), where=data.present)
+    return gram, log_noise, ratio.sum(), jnp.sum(limit * ratio > 1)
 
 
 class Summary(Predictor):

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxcond.boundary import Status, check, is_eager, is_traced
+from jaxcond.boundary.padding import rearranged
 from jaxcond.gp.solvers.base import Data, Evidence, Solver, needs_preparing
 from jaxcond.gp.solvers.informative import informative_predecessors
 from jaxcond.gp.solvers.local import Local, gather
@@ -56,7 +57,7 @@ class Vecchia(Solver):
 
     def prepared(self, kernel: Kernel, X: Points, y: Array) -> Solver:
         fits = self.sets is not None and len(self.sets) == len(X)
-        if fits and not (is_eager(kernel, X, y) and self._is_stale(np.asarray(X))):
+        if fits and not (is_eager(kernel, X, y) and self._is_stale(_probes_at_hand(X))):
             return self
         return self.renewed(kernel, X, y)
 
@@ -74,14 +75,14 @@ class Vecchia(Solver):
             found = earlier_neighbors(points[order], count)
         sets = np.full((len(X), found.shape[1] + 1), -1, np.int32)
         sets[order, :-1], sets[order, -1] = np.where(found < 0, -1, order[found]), order
-        return self.replace(sets=sets, probes=_probes(X), by_kernel=by_kernel)
+        return self.replace(sets=jax.device_put(sets), probes=_probes(X), by_kernel=by_kernel)
 
     def padded(self, X: Points) -> "Vecchia":
-        sets = np.pad(self.sets, [(0, len(X) - len(self.sets)), (0, 0)], constant_values=-1)
-        return self.replace(sets=sets, probes=_probes(np.asarray(X)))
+        padding = [(0, len(X) - len(self.sets)), (0, 0)]
+        sets = rearranged(lambda xp, sets: xp.pad(sets, padding, constant_values=-1), self.sets)
+        return self.replace(sets=sets, probes=_probes_at_hand(X))
 
-    def _is_stale(self, X: Array | np.ndarray) -> Any:
-        probes = _probes(X)
+    def _is_stale(self, probes: Array | np.ndarray) -> Any:
         return probes.shape != jnp.shape(self.probes) or (abs(probes - self.probes) > 2).any()
 
     def check_data(self, data: Data) -> Status:
@@ -89,7 +90,7 @@ class Vecchia(Solver):
             lambda _, rows: rows[0] & (rows[1][:, -1] < 0), None, (data.present, self.sets)
         ).any()
         return check(
-            left_out | self._is_stale(data.X),
+            left_out | self._is_stale(_probes(data.X)),
             "`Vecchia` was prepared for other data. Call `gp = jaxcond.prepare(gp, X)` again.",
         )
 
@@ -115,6 +116,12 @@ def _probes(X: Array | np.ndarray) -> Array | np.ndarray:
     else:
         rows = X[numbers]
     return (100 * (rows - low) / (high - low + (high == low).astype(X.dtype))).astype(np.int32)
+
+
+def _probes_at_hand(X: Points) -> np.ndarray:
+    """Return `_probes` on the host, without fetching all the points from their device."""
+    probes = rearranged(lambda xp, X: _probes(X) if xp is np else jax.jit(_probes)(X), X)
+    return np.asarray(probes)
 
 
 def _sum_terms(shards: Shards, kernel: Kernel, rows: tuple[Data, Array]) -> tuple[Array, ...]:
