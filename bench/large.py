@@ -45,7 +45,7 @@ def series(settings):
             else {}
         )
     for rows in settings.pick(
-        cpu=[10_000, 100_000, 1_000_000], small=[2000], accelerator=[1_000_000]
+        cpu=[10_000, 100_000, 1_000_000], small=[2000], accelerator=[100_000]
     ):
         t = np.cumsum(rng.uniform(0.5, 1.5, rows)) - rows / 2
         args = settings.put(np.log([20, 1.3, 0.1]), t, np.sin(t / 20) + 0.3 * rng.normal(size=rows))

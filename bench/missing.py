@@ -39,7 +39,7 @@ def _race(settings, job, cases, ours, formula, wrap=lambda f: f):
 def _cases(settings):
     rates = [(size, rate) for size in (32, 128) for rate in (0.01, 0.1, 0.3, 0.5, 0.9)]
     return settings.pick(
-        cpu=[*rates, (64, 0.5)], small=[(8, 0.1)], accelerator=[(32, 0.1), (128, 0.1)]
+        cpu=[*rates, (64, 0.5)], small=[(8, 0.1)], accelerator=[(32, 0.1), (64, 0.1), (64, 0.5)]
     )
 
 

@@ -246,6 +246,11 @@ def test_a_table_with_unix_times_fits_without_float64(rng, tpu):
     assert_close(fit.log_likelihood, -len(table) / 2 * volume, tolerance=1e-5)
 
 
+def test_integer_times_on_a_device_without_float64_keep_their_digits(tpu):
+    times = jnp.array([[1_700_000_000], [1_700_000_004]])
+    assert_close(jc.fit_gaussian(times).model.variance, np.array([4]), np.float32)
+
+
 def test_the_algebra_keeps_the_digits_of_host_data_without_float64(tpu):
     g = jc.Gaussian([1.7e9, 0], [[4, 1], [1, 1]])
     np.testing.assert_array_equal(jc.impute(g, [1.7e9 + 2, np.nan]).mean, [1.7e9 + 2, 0.5])
@@ -272,14 +277,26 @@ def test_float32_slopes_are_right_in_extreme_units(solver, rng, x64_off):
         assert_close(actual, (score - len(y) * np.log(unit), slopes), np.float32)
 
 
+class Biased(kernels.RBF):
+    def evaluate(self, x1, x2):
+        return super().evaluate(x1, x2) + 4
+
+
+def test_float32_rescales_a_kernel_whose_variance_is_only_a_part(rng, tpu):
+    t, y = series(rng, 30)
+    model = GaussianProcessRegressor(25 * sk.RBF(0.3) + 4, alpha=1, optimizer=None)
+    expected = model.fit(t[:, None], y).log_marginal_likelihood_value_
+    assert_close(jc.log_marginal_likelihood(jc.GP(Biased(0.3, 25)), t, y), expected, np.float32)
+
+
 @pytest.mark.parametrize(
-    ("X", "y", "message"),
+    ("function", "X", "y", "message"),
     [
-        (1e7 * np.arange(-2.0, 3), np.arange(5.0), "span too many.*has no float64"),
-        (np.arange(5.0), 1e20 * np.arange(5), "Change the units"),
+        (jc.posterior, 1e7 * np.arange(-2, 3), np.arange(5), "many lengthscales.*has no float64"),
+        (jc.fit, np.arange(5), 1e-20 * np.arange(5), "Change the units"),
     ],
 )
-def test_no_message_advises_what_was_done_already(X, y, message, tpu):
+def test_no_message_advises_what_was_done_already(function, X, y, message, tpu):
     with pytest.raises(ValueError, match=message) as error:
-        jc.log_marginal_likelihood(jc.GP(kernels.RBF()), X, y)
+        function(jc.GP(kernels.RBF()), X, y)
     assert not re.search("Centre|working_dtype|x64", str(error.value))

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from jaxcond.boundary.precision import widest
-from jaxcond.boundary.status import is_traced
+from jaxcond.boundary.status import is_eager, is_traced
 from jaxcond.boundary.tables import Table, check_same_rows, common_kind, read_table
 from jaxcond.boundary.views import unseen
 
@@ -65,7 +65,8 @@ def owned(array: Any) -> Any:
 def as_data(data: Any, name: str, integers: DTypeLike = np.float64) -> Array:
     """Like `as_floats`, for a core's argument: integers on the device keep their digits too."""
     if isinstance(data, jax.Array) and data.dtype.kind in "iu":
-        data = unseen(data)
+        # Where the device cannot hold their digits, the host can.
+        data = np.asarray(data) if widest() == np.float32 and is_eager(data) else unseen(data)
         with jax.enable_x64(widest() == np.float64):
             return as_floats(data, name, integers)
     return as_floats(data, name, integers)

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 import jax
 
-# "cpu", any other platform's name, or None while it is open. It is part of `jax.jit`'s cache key.
+# A platform's name, or None while the program may yet be lowered for any. It is part of
+# `jax.jit`'s cache key.
 platform = jax.make_user_context(None)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
-from jaxcond.boundary import OK, Checked, Status, check, public
+from jaxcond.boundary import Checked, Status, check, public
 from jaxcond.boundary.labels import Labels
 from jaxcond.boundary.status import as_flags, failed, first_error
 from jaxcond.fitting.coordinates import Loss, coordinates, evaluate, free_paths, outcome
@@ -26,6 +26,7 @@ from jaxcond.fitting.search import Optimum, search
 from jaxcond.gp.likelihood import likelihood
 from jaxcond.gp.means import frame_of
 from jaxcond.gp.model import GP, Rows, ready, to_data
+from jaxcond.gp.rounding import check_range
 from jaxcond.gp.solvers import Exact
 from jaxcond.linalg.rows import chunked_under_vmap
 from jaxcond.linalg.tuning import Block
@@ -71,7 +72,7 @@ class Task:
     def posed(self, gp: GP, rows: Rows) -> tuple["Task", GP, Rows, Status]:
         """Give the kernel its origins, and leave out repeats of noise-free observations."""
         gp, origins = with_origins(gp, rows, self.fixed)
-        status = OK
+        status = check_range(gp.kernel, rows.X, rows.y)
         if self.interpolates:
             rows, disagree = without_repeats(gp, rows)
             status += check(disagree, NO_INTERPOLANT)

@@ -49,6 +49,7 @@ class Table:
                 column = self.names[bad.argmax()]
                 raise ValueError(f"Column {column!r} {cause}. Drop it or mend it.")
         self.linked, self.chosen = high > low, np.ones(len(self.chunks[0]), bool)
+        # These two are in the units of the chunks, which differ from the table's if it was rounded.
         self._centre = np.where(self.linked, sums.sum(0) / self.counts, low)
         self._scale = high - low  # a first scale, in which squares cannot overflow
         self._scale = self._scale * np.sqrt(self.total(_squares) / self.counts)

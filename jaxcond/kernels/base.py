@@ -236,13 +236,6 @@ class Kernel(Module):
         rates = (1 / jnp.asarray(p.value) for p in lengths)
         return functools.reduce(jnp.maximum, rates, jnp.zeros(X.shape[1], X.dtype))
 
-    def scaled(self, factor: Array) -> "Kernel":
-        """Return `factor` times the kernel, of the same type if one of its fields is a variance."""
-        own = [p for p in parameters(self) if p.units == "variance"]
-        if len(own) == 1 and own[0].owner is self and "." not in own[0].path:
-            return self.replace(**{own[0].path: factor * own[0].value})
-        return Product((Constant(factor), self))
-
     def shiftable(self, columns: int) -> Bool[np.ndarray, " columns"]:
         """Flag the input columns to which a constant may be added without changing the kernel."""
         flags = np.ones(columns, bool)
@@ -312,9 +305,6 @@ class Sum(Combination):
     combine = combine_spectra = staticmethod(operator.add)
     combine_forms = staticmethod(Markov.plus)
 
-    def scaled(self, factor: Array) -> Kernel:
-        return self.replace(parts=tuple(part.scaled(factor) for part in self.parts))
-
 
 class Product(Combination):
     """The result of `k1 * k2 * ...`, which keeps its factors in `parts`."""
@@ -322,9 +312,6 @@ class Product(Combination):
     combine = staticmethod(operator.mul)
     combine_forms = staticmethod(Markov.times)
     combine_spectra = staticmethod(_convolved)
-
-    def scaled(self, factor: Array) -> Kernel:
-        return self.replace(parts=(self.parts[0].scaled(factor), *self.parts[1:]))
 
 
 def readers(kernel: Kernel, columns: np.ndarray) -> Iterator[tuple[Kernel, np.ndarray]]:

@@ -72,7 +72,8 @@ class Radial(Kernel):
 
     def table(self, X1: Points, X2: Points) -> Array:
         lengths = per_column(self.lengthscale, "lengthscale", X1.shape[1])
-        if X1.dtype == jnp.float32:  # whose range cannot hold the derivatives, for nanoseconds
+        # The derivative holds 1 / length³, which float32 cannot for a length in nanoseconds.
+        if X1.dtype == jnp.float32:
             unit = power_of_two(lengths)
             X1, X2, lengths = X1 / unit[None], X2 / unit[None], lengths / unit
         if jnp.size(self.variance) != 1:

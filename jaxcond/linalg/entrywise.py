@@ -61,7 +61,9 @@ def _apply(step: Any, operands: list[Grid], rows: int) -> list[Grid]:
             return [np.concatenate(operands, params["dimension"])]
         case "stack":
             return [np.stack(operands, params["axis"])]
-        case "reshape" | "squeeze":
+        case "squeeze":
+            return [operands[0].reshape(shape)]
+        case "reshape" if params["dimensions"] is None:
             return [operands[0].reshape(shape)]
         case "transpose":
             return [operands[0].transpose(params["permutation"])]

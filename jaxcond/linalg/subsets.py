@@ -94,7 +94,7 @@ def by_subsets(
 
 
 def subset_rows(wanted: frozenset[str], size: int, dtype: DTypeLike) -> int:
-    """Return how many rows are padded to one size. Room is kept for the widest, half of them."""
+    """Return how many rows are padded to one size, which may reach half of the columns."""
     copies = INVERSE_COPIES if wanted & {"variance", "inverse_sum"} else 1
     block = Block(copies * (size // 2) ** 2, dtype)
     return min(tuning().subset_rows, block.rows(tuning().subset_bytes))

@@ -71,14 +71,14 @@ CAREFUL_COPIES = 4
 
 def tuning() -> Tuning:
     """Return the sizes for the platform that is being traced for."""
-    assert platform.value, "The platform is still open here: use `by_platform`."
+    assert platform.value, "The platform is not known here: use `by_platform`."
     return CPU if platform.value == "cpu" else ACCELERATOR
 
 
 def by_platform[Choice: Hashable, T](choose: Callable[[], Choice], run: Callable[[Choice], T]) -> T:
     """Return `run(choose())`, with the choice of the platform that the program is lowered for.
 
-    If the platform is open and the choices differ, both are traced, and only one is compiled.
+    If that is not known yet and the choices differ, both are traced, and one is compiled.
     """
 
     def on[R](name: str, function: Callable[[], R]) -> R:

@@ -24,6 +24,8 @@ from jaxcond.linalg.tolerances import epsilon, negative_tolerance, rank_toleranc
 MAX_PIECES, MIN_PIECE_COLUMNS = 6, 128
 # An eigenvalue is rounded by about this many ε of the largest.
 EIGENVALUE_ROUNDING = 3
+# Principal axes take over when a pivot has lost this fraction of its digits.
+MAX_DIGITS_LOST = 0.65
 
 
 class Whitening(NamedTuple):
@@ -80,7 +82,8 @@ def whitening(
 def principal_whitening(matrix: Float[Array, "n n"]) -> Whitening:
     """Like `whitening`, but a nearly singular matrix leaves out principal axes instead of rows.
 
-    That is one library call, where pivoting takes n small steps. W is then no triangle.
+    That is one library call, where pivoting takes n small steps. W is then no triangle, and
+    `share` is the least eigenvalue of the correlations that is kept.
     """
     size, frozen = len(matrix), lax.stop_gradient(matrix)
     plain, tolerance = Lapack(frozen), rank_tolerance(size, matrix.dtype)
@@ -95,7 +98,8 @@ def principal_whitening(matrix: Float[Array, "n n"]) -> Whitening:
         return root, jnp.min(values, where=kept, initial=1), ~kept.all(), semidefinite
 
     # Without pivoting, a small pivot magnifies the rounding in the large coordinates after it.
-    safe = share > max(epsilon(matrix.dtype) ** 0.5, tolerance)
+    least = epsilon(matrix.dtype) ** MAX_DIGITS_LOST
+    safe = share > max(least, tolerance, resolution(size, matrix.dtype))
     root, *rest = lax.cond(
         largest(~safe), by_axes, lambda: (plain.inverse_root(), share, ~safe, safe)
     )

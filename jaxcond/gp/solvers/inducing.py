@@ -122,7 +122,7 @@ def _sum_terms(
         return gram_of(whitened * jnp.where(real, weight, 0)[:, None])
 
     rows = data.X, data.columns, jnp.where(data.present, lax.rsqrt(data.noise), 0)
-    # A little more than a block, since each step also pays for adding up an m × m matrix.
+    # Rows count as narrower than they are, for fewer steps: each also adds up an m × m matrix.
     block = Block(3 * len(points) // 4, upper.dtype, at_least=2 * len(points))
     gram = sum_rows(on_chunk, rows, block)
     log_noise = jnp.sum(jnp.log(data.noise), where=data.present)

@@ -57,7 +57,7 @@ class Vecchia(Solver):
 
     def prepared(self, kernel: Kernel, X: Points, y: Array) -> Solver:
         fits = self.sets is not None and len(self.sets) == len(X)
-        if fits and not (is_eager(kernel, X, y) and self._is_stale(_probes_at_hand(X))):
+        if fits and not (is_eager(kernel, X, y) and self._is_stale(_fetched_probes(X))):
             return self
         return self.renewed(kernel, X, y)
 
@@ -80,7 +80,7 @@ class Vecchia(Solver):
     def padded(self, X: Points) -> "Vecchia":
         padding = [(0, len(X) - len(self.sets)), (0, 0)]
         sets = rearranged(lambda xp, sets: xp.pad(sets, padding, constant_values=-1), self.sets)
-        return self.replace(sets=sets, probes=_probes_at_hand(X))
+        return self.replace(sets=sets, probes=_fetched_probes(X))
 
     def _is_stale(self, probes: Array | np.ndarray) -> Any:
         return probes.shape != jnp.shape(self.probes) or (abs(probes - self.probes) > 2).any()
@@ -105,7 +105,7 @@ class Vecchia(Solver):
         return local, unresolved, jnp.array(False)
 
 
-def _probes(X: Array | np.ndarray) -> Array | np.ndarray:
+def _probes(X: Array | np.ndarray) -> Any:
     """Return where a few rows lie within the range of the data, in hundredths."""
     low, high = X.min(0, keepdims=True), X.max(0, keepdims=True)
     numbers = np.linspace(0, len(X) - 1, PROBES).astype(int)
@@ -118,7 +118,7 @@ def _probes(X: Array | np.ndarray) -> Array | np.ndarray:
     return (100 * (rows - low) / (high - low + (high == low).astype(X.dtype))).astype(np.int32)
 
 
-def _probes_at_hand(X: Points) -> np.ndarray:
+def _fetched_probes(X: Points) -> np.ndarray:
     """Return `_probes` on the host, without fetching all the points from their device."""
     probes = rearranged(lambda xp, X: _probes(X) if xp is np else jax.jit(_probes)(X), X)
     return np.asarray(probes)
