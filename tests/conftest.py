@@ -80,6 +80,15 @@ def dtype(request):
 
 
 @pytest.fixture
+def on_cpu(request):
+    """For a test of the CPU's own paths and sizes."""
+    if request.config.getoption("--shaped-for"):
+        pytest.skip("another platform's paths were asked for")
+    with jax.default_device("cpu"):
+        yield
+
+
+@pytest.fixture
 def x64_off():
     with jax.enable_x64(False):
         yield

@@ -134,7 +134,7 @@ def test_dates_and_jax_arrays_join_host_data(x64_off):
     assert_close(jc.predict(post, [7]).mean, np.ones(1), np.float32)
 
 
-def test_many_predictions_take_bounded_memory():
+def test_many_predictions_take_bounded_memory(on_cpu):
     post = jc.posterior(jc.GP(kernels.RBF(), 0.1), np.linspace(0, 5, 500), np.zeros(500))
     variance = jax.jit(lambda post, x: jc.predict(post, x).variance)
     memory = variance.lower(post, jnp.zeros(100_000)).compile().memory_analysis()

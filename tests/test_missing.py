@@ -100,7 +100,7 @@ def test_multiple_imputations(rng):
 
 
 @pytest.mark.costly
-def test_moments_build_no_covariance_for_each_row(rng):
+def test_moments_build_no_covariance_for_each_row(rng, on_cpu):
     g, rows = jc.Gaussian(0, random_cov(rng, 16)), jax.ShapeDtypeStruct((200_000, 16), float)
     compiled = jax.jit(lambda x: jc.impute(g, x).variance).lower(rows).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 3 * 8 * rows.size

@@ -148,9 +148,7 @@ def longest_loop(function, shapes, platform):
     [(conditioned, [(10**6, 4, 4), (10**6, 2)]), (series_slope, [(), (10**6,)])],
     ids=["condition", "series"],
 )
-def test_loops_follow_the_platform_that_is_lowered_for(function, shapes, request):
-    if request.config.getoption("--shaped-for"):
-        pytest.skip("the platform is pinned")
+def test_loops_follow_the_platform_that_is_lowered_for(function, shapes, on_cpu):
     assert longest_loop(function, shapes, "cpu") >= 1000
     assert longest_loop(function, shapes, "cuda") < 100
 

@@ -123,7 +123,8 @@ def _eliminate_batch(
     )
 
     def padded() -> Results:
-        chunk = Block(size * size, matrix.dtype, at_least=16)
+        width = 2 * size if "variance" in wanted else size  # see `masked_schur`
+        chunk = Block(width * width, matrix.dtype, at_least=16)
         if shared:
             return chunk_loop(functools.partial(_padded, request, matrix), rows, chunk)
         return chunk_loop(functools.partial(_padded, request), (matrix, *rows), chunk)
