@@ -7,6 +7,9 @@ import sys
 # These pin OpenBLAS to slower code, and it reads them when it is loaded.
 for variable in "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE":
     os.environ.pop(variable, None)
+# Otherwise the CUDA plugin looks for a card's libraries, and does not load without them.
+if "census" in sys.argv:
+    os.environ["JAX_PLATFORMS"] = "cpu"
 
 
 def main():
@@ -38,7 +41,6 @@ def main():
 
     jax.config.update("jax_default_matmul_precision", "highest")  # the peers do the same work
     if options.jobs == ["census"]:
-        jax.config.update("jax_platforms", "cpu")
         census.report(options.small)
         return
     platform = jax.default_backend()

@@ -119,7 +119,11 @@ def processes():
         yield from with_gradient(job("`Exact`", rbf, solvers.Exact(), dense, rows, 8))
     shapes = [(10,), (10_000, 8), (10_000,), (100_000, 8)]
     yield Job("its posterior at 100,000 points", predict, None, shapes, "float64")
-    yield from with_gradient(job("`StateSpace`", matern, solvers.StateSpace(), by_scan, MILLION, 1))
+    # XLA's compile time grows with the steps of a loop, and the formula takes one for each point.
+    for rows, formula in (10_000, by_scan), (MILLION, None):
+        yield from with_gradient(
+            job("`StateSpace`", matern, solvers.StateSpace(), formula, rows, 1)
+        )
     inducing = solvers.Inducing(rng.normal(size=(512, 8)))
     value, gradient = with_gradient(job("`Inducing(512)`", rbf, inducing, None, MILLION, 8))
     yield from (value, gradient)
