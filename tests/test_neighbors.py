@@ -111,7 +111,7 @@ def test_vecchia_predicts_nearly_as_well_as_exact(name):
 def test_the_likelihood_is_near_the_exact_one(name):
     """The divergence is the excess of the log conditional deviations over the exact ones."""
     kernel, X, *_ = problem(name)
-    sets = jc.prepare(jc.GP(kernel, solver=solvers.Vecchia()), X).solver.sets
+    sets = np.asarray(jc.prepare(jc.GP(kernel, solver=solvers.Vecchia()), X).solver.sets)
     matrix = kernel(X) + NOISE * np.eye(SIZE)
     blocks = (matrix[np.ix_(rows[rows >= 0], rows[rows >= 0])] for rows in sets)
     total = sum(np.log(np.linalg.cholesky(block)[-1, -1]) for block in blocks)
@@ -122,7 +122,7 @@ def test_the_neighbours_define_a_joint_density():
     """Every present row gets distinct neighbours, and no row depends on itself through them."""
     kernel, X, y, *_ = problem("replicates")
     y = np.where(np.arange(SIZE) % 7, y, np.nan)
-    sets = jc.prepare(jc.GP(kernel, solver=solvers.Vecchia()), X, y).solver.sets
+    sets = np.asarray(jc.prepare(jc.GP(kernel, solver=solvers.Vecchia()), X, y).solver.sets)
     assert all(len(set(rows[rows >= 0])) == np.sum(rows >= 0) for rows in sets)
     assert np.sum((sets[~np.isnan(y)] < 0).any(1)) == 30
     done = np.append(np.zeros(SIZE, bool), True)  # −1 reads the last flag
